@@ -1,0 +1,1 @@
+"""Find the tables of a checkpoint and read ranges of their rows."""

@@ -1,0 +1,126 @@
+"""Byte ranges of the files in a local folder or in a Hub repository at one commit."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+
+from gramlet._errors import GramletError
+
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+HUB_RETRIES = 8  # with back-off, about a minute
+
+
+class Store(Protocol):
+    location: str
+    revision: str | None
+    files: list[str]
+
+    def size(self, file: str) -> int: ...
+
+    def read(self, file: str, offset: int, length: int) -> bytes: ...
+
+    def version(self, file: str) -> str:
+        """Changes whenever the file may have."""
+
+
+class LocalStore:
+    """Reads rather than maps, so that a table's pages never count against the process."""
+
+    revision: str | None = None
+
+    def __init__(self, path: Path) -> None:
+        self.location = str(path.resolve())
+        self.folder = path if path.is_dir() else path.parent
+        self.files = sorted(entry.name for entry in path.iterdir()) if path.is_dir() else [path.name]
+
+    def size(self, file: str) -> int:
+        return (self.folder / file).stat().st_size
+
+    def read(self, file: str, offset: int, length: int) -> bytes:
+        with (self.folder / file).open("rb") as stream:
+            stream.seek(offset)
+            data = stream.read(length)
+        if len(data) != length:
+            raise GramletError(f"{self.folder / file} is truncated: it ends before byte {offset + length:,}")
+        return data
+
+    def version(self, file: str) -> str:
+        status = (self.folder / file).stat()
+        return f"{status.st_size}:{status.st_mtime_ns}"
+
+
+class HubStore:
+    """Range requests against one commit, so that a push during a long job cannot mix two tables."""
+
+    def __init__(self, repo: str, revision: str | None) -> None:
+        from huggingface_hub import model_info
+
+        self.location = repo
+        with hub_errors(f"{repo} is neither a local path nor a Hub model that can be reached"):
+            info = model_info(repo, revision=revision)
+        self.revision: str | None = info.sha
+        self.files = sorted(sibling.rfilename for sibling in info.siblings or ())
+        self._sizes: dict[str, int] = {}
+
+    def size(self, file: str) -> int:
+        if file not in self._sizes:
+            self.read(file, 0, 1)
+        return self._sizes[file]
+
+    def read(self, file: str, offset: int, length: int) -> bytes:
+        from huggingface_hub import constants, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
+
+        if length == 0:
+            return b""
+        wanted = f"{offset}-{offset + length - 1}"
+        with hub_errors(f"could not read {file} of {self.location} from the Hub"):
+            response = http_backoff(
+                "GET",
+                hf_hub_url(self.location, file, revision=self.revision),
+                headers={**build_hf_headers(), "Range": f"bytes={wanted}", "Accept-Encoding": "identity"},
+                timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+                max_retries=HUB_RETRIES,
+            )
+            hf_raise_for_status(response)
+        served = re.fullmatch(rf"bytes {wanted}/(\d+)", response.headers.get("Content-Range", ""))
+        if not served or len(response.content) != length:
+            raise GramletError(f"the Hub answered with other bytes than {wanted} of {file}")
+        self._sizes[file] = int(served[1])
+        return response.content
+
+    def version(self, file: str) -> str:
+        return str(self.revision)
+
+
+@contextmanager
+def hub_errors(context: str) -> Iterator[None]:
+    from huggingface_hub.utils import httpx
+
+    try:
+        yield
+    except (httpx.HTTPError, OSError, ValueError) as error:
+        raise GramletError(f"{context}: {' '.join(str(error).split())}") from error
+
+
+def is_hub_id(source: str | os.PathLike[str]) -> bool:
+    """A local path always wins, and a mistyped one is not sent to the Hub where that can be told."""
+    return (
+        isinstance(source, str)
+        and HUB_ID.fullmatch(source) is not None
+        and not source.lower().endswith((".safetensors", ".npy"))
+        and not Path(source).exists()
+    )
+
+
+def open_store(source: str | os.PathLike[str], revision: str | None = None) -> Store:
+    if is_hub_id(source):
+        return HubStore(str(source), revision)
+    if not Path(source).exists():
+        raise GramletError(f"{source} does not exist")
+    if revision is not None:
+        raise GramletError(f"a revision applies to a Hub id, but {source} is a local path")
+    return LocalStore(Path(source))

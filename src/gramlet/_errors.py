@@ -1,0 +1,9 @@
+"""The errors that gramlet raises on purpose. Each carries one message that names its cause."""
+
+
+class GramletError(Exception):
+    """Bad input, a damaged file, or a fault of the machine that the user can act on."""
+
+
+class RowIdError(GramletError, IndexError):
+    """A row id outside its table."""
