@@ -1,0 +1,1 @@
+"""Torch layers that read n-gram memory, and a small decoder that carries them."""

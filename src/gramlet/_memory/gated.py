@@ -1,0 +1,77 @@
+"""What DeepSeek's and Qwen's memories share: the multiply-XOR hash and the gate."""
+
+import math
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor, nn
+
+from gramlet._memory.timeline import Timeline
+
+SMALLEST_SCORE = 1e-6  # bounds the slope of the square root
+
+
+def xor_row_ids(window: Tensor, multipliers: Tensor, head_sizes: Tensor, offsets: Tensor) -> Tensor:
+    """[..., largest order] tokens, newest first -> [..., heads] row ids, the heads of order 2 first."""
+    products = (window * multipliers).unbind(dim=-1)
+    hashes = [products[0] ^ products[1]]
+    for product in products[2:]:
+        hashes.append(hashes[-1] ^ product)
+    per_head = torch.stack(hashes, dim=-1).repeat_interleave(len(head_sizes) // len(hashes), dim=-1)
+    return offsets + per_head.remainder(head_sizes)  # never negative, even if a product wrapped
+
+
+def cut_window(window: Tensor, boundary: Tensor, filler: int) -> Tensor:
+    """Put `filler` in each slot where `boundary` holds, and in all older ones."""
+    return window.masked_fill(boundary.cumsum(dim=-1) > 0, filler)
+
+
+def cut_after_eos(window: Tensor, eos: int, filler: int) -> Tensor:
+    """An end token hides itself and its past from later tokens, but still sees that past."""
+    boundary = window == eos
+    boundary[..., 0] = False
+    return cut_window(window, boundary | (window < 0), filler)
+
+
+def signed_root_gate(keys: Tensor, queries: Tensor, *, zero_is_positive: bool) -> Tensor:
+    """Normalised keys and queries, [..., streams, hidden] -> gates in (0, 1), [..., streams]."""
+    score = (keys * queries).sum(dim=-1) / math.sqrt(keys.shape[-1])
+    sign = torch.where(score < 0, -1, 1) if zero_is_positive else score.sign()
+    return torch.sigmoid(sign * score.abs().clamp_min(SMALLEST_SCORE).sqrt())
+
+
+class GatedMemory(nn.Module, ABC):
+    """A memory whose rows give one key per residual stream, and one value that all streams share.
+
+    The steps are separate methods, so that the gate and the value can come from rows of different precision.
+    """
+
+    @property
+    @abstractmethod
+    def table(self) -> nn.Module:
+        """Row ids [...] -> rows [..., width]."""
+
+    @abstractmethod
+    def row_ids(self, timeline: Timeline) -> Tensor:
+        """[batch, new, heads]. They depend on the tokens alone."""
+
+    @abstractmethod
+    def keys(self, rows: Tensor) -> Tensor:
+        """[..., heads, width] -> [..., streams, hidden]."""
+
+    @abstractmethod
+    def gate(self, keys: Tensor, hidden: Tensor, timeline: Timeline) -> Tensor:
+        """Keys and hidden states [batch, new, streams, hidden] -> [batch, new, streams]."""
+
+    @abstractmethod
+    def value(self, rows: Tensor) -> Tensor:
+        """[..., heads, width] -> [..., hidden]."""
+
+    def update(self, gate: Tensor, value: Tensor, timeline: Timeline) -> Tensor:
+        """What the layer adds to the streams, [batch, new, streams, hidden]."""
+        return gate[..., None] * value[..., None, :]
+
+    def forward(self, hidden: Tensor, timeline: Timeline) -> Tensor:
+        rows = self.table(self.row_ids(timeline))
+        gate = self.gate(self.keys(rows), hidden, timeline)
+        return hidden + self.update(gate, self.value(rows), timeline)

@@ -1,0 +1,134 @@
+"""Which earlier tokens each token may see.
+
+Hashes, convolutions and attention all ask a `Timeline`, so padding, packing and caching are settled here
+and nowhere else. Padding is invisible wherever it lies: a token's predecessor is the last real token.
+"""
+
+from collections.abc import Hashable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from gramlet._errors import GramletError
+
+
+class Cache:
+    """What the layers keep of past slots. Each entry is [batch, slots, ...], so all roll back alike."""
+
+    def __init__(self) -> None:
+        self.length = 0  # advances only after a whole pass, so a pass that fails leaves no trace
+        self._entries: dict[Hashable, Tensor] = {}
+
+    def extend(self, key: Hashable, new: Tensor) -> Tensor:
+        """Store the new slots of one entry, and return all its slots."""
+        if self.length:
+            past = self._entries[key][:, : self.length]
+            if len(past) != len(new):
+                raise GramletError(f"the cache holds {len(past)} sequences, but the batch has {len(new)}")
+            new = torch.cat([past, new], dim=1)
+        self._entries[key] = new
+        return new
+
+    def crop(self, length: int) -> None:
+        """Forget all but the first `length` slots, as after rejected draft tokens."""
+        if not 0 <= length <= self.length:
+            raise GramletError(f"cannot crop a cache of {self.length} slots to {length}")
+        self.length = length
+
+    def reorder_cache(self, beams: Tensor) -> None:
+        """Continue sequence i from the past of sequence `beams[i]`."""
+        self._entries = {key: entry[beams] for key, entry in self._entries.items()}
+
+
+class Timeline:
+    """The tokens of one forward pass, [batch, new], after the cached ones.
+
+    `attention_mask` is 0 at padding and covers the new slots, or the cached and the new ones.
+    `position_ids` is needed only for packed sequences: each starts again at 0.
+    """
+
+    def __init__(
+        self,
+        input_ids: Tensor,
+        vocab_size: int,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+    ) -> None:
+        self._cache = cache
+        self._past = cache.length if cache else 0
+        self.real = _real_slots(input_ids, attention_mask, self._past)  # [batch, new]
+        self.tokens = input_ids.long().where(self.real, 0)
+        if (outside := (self.tokens < 0) | (self.tokens >= vocab_size)).any():
+            raise GramletError(
+                f"token id {int(self.tokens[outside][0])} is outside the vocabulary of {vocab_size:,} tokens"
+            )
+        starts = torch.zeros_like(self.real)
+        if position_ids is not None:
+            if position_ids.shape not in (input_ids.shape, (1, input_ids.shape[1])):
+                raise GramletError(f"position_ids {list(position_ids.shape)} must be shaped like input_ids")
+            starts = self.real & (position_ids == 0)
+
+        self._all_tokens = self.with_past("tokens", self.tokens)
+        self._all_real = self.with_past("real", self.real)
+        self._all_ranks = self._all_real.cumsum(dim=1)  # real tokens so far, this one included
+        first_ranks = self._all_ranks.where(self.with_past("starts", starts), 1).cummax(dim=1).values
+        self._ranks = self._all_ranks[:, self._past :]
+        self.positions = (self._ranks - first_ranks[:, self._past :]).where(self.real, 0)
+        if position_ids is not None and ((self.positions != position_ids) & self.real).any():
+            raise GramletError("position_ids must count each sequence's real tokens from 0, without gaps")
+
+    def with_past(self, key: Hashable, new: Tensor) -> Tensor:
+        """[batch, new, ...] -> [batch, cached + new, ...]; `key` names the cache entry."""
+        return self._cache.extend(key, new) if self._cache else new
+
+    def commit(self) -> None:
+        """Count the new slots as cached, once every layer has seen them."""
+        if self._cache:
+            self._cache.length = self._all_tokens.shape[1]
+
+    def window(self, size: int) -> Tensor:
+        """[batch, new, size]: each token and its predecessors, newest first; -1 before the start."""
+        slots, present = self._look_back(range(size))
+        return self._all_tokens.flatten()[slots].where(present, -1)
+
+    def taps(self, key: Hashable, states: Tensor, ages: range) -> Tensor:
+        """[batch, new, channels] -> [batch, new, ages, channels]: earlier states; 0 before the start."""
+        slots, present = self._look_back(ages)
+        taps = self.with_past(key, states).flatten(0, 1).index_select(0, slots.flatten())
+        return taps.unflatten(0, slots.shape).where(present[..., None], 0)
+
+    @cached_property
+    def visible(self) -> Tensor:
+        """[batch, 1, new, cached + new]: the attention mask. Padding sees itself, to stay finite."""
+        ages = self._ranks[:, :, None] - self._all_ranks[:, None, :]
+        earlier = (ages >= 0) & (ages <= self.positions[:, :, None]) & self._all_real[:, None, :]
+        slots = torch.arange(self._all_tokens.shape[1], device=ages.device)
+        return (earlier | (slots[self._past :, None] == slots))[:, None]
+
+    def _look_back(self, ages: range) -> tuple[Tensor, Tensor]:
+        """For each new token and age: a slot in the flattened batch, and whether the sequence is that old."""
+        age = torch.tensor(ages, device=self.tokens.device)
+        wanted = self._ranks[..., None] - age
+        slots = torch.searchsorted(self._all_ranks, wanted.flatten(1)).view_as(wanted)
+        batch, length = self._all_tokens.shape
+        first_slots = torch.arange(batch, device=age.device)[:, None, None] * length
+        return first_slots + slots, (age <= self.positions[..., None]) & self.real[..., None]
+
+
+def _real_slots(input_ids: Tensor, attention_mask: Tensor | None, past: int) -> Tensor:
+    if input_ids.ndim != 2 or not input_ids.numel() or input_ids.is_floating_point():
+        raise GramletError(
+            "input_ids must be integers of shape [batch, tokens] with at least one token, "
+            f"not {input_ids.dtype} {list(input_ids.shape)}"
+        )
+    if attention_mask is None:
+        return torch.ones_like(input_ids, dtype=torch.bool)
+    batch, new = input_ids.shape
+    if attention_mask.shape not in ((batch, new), (batch, past + new)):
+        raise GramletError(
+            f"attention_mask {list(attention_mask.shape)} does not fit "
+            f"{batch} sequences of {past} cached and {new} new tokens"
+        )
+    return attention_mask[:, -new:] != 0
