@@ -89,6 +89,8 @@ class Architecture:
         }
 
     def _longcat_keys(self, vocab_size: int) -> dict[str, Any]:
+        if self.memory_layers:
+            raise GramletError("LongCat's memory joins the token embedding, so it takes no memory_layers")
         return {
             "emb_neighbor_num": self.max_order or 4,
             "emb_split_num": self.heads_per_order,

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from gramlet._checkpoints.config import integer
 from gramlet._errors import GramletError
+from gramlet._files import sync
 from gramlet._memory.architecture import FORMAT_VERSION, MODEL_TYPE
 from gramlet._memory.decoder import Decoder
 from gramlet._memory.tables import Table, TableEmbedding, unallocated_table
@@ -127,12 +128,14 @@ def write_text(text: str, path: Path) -> None:
 
 
 def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+    partial = partial_path(path)
+    partial.touch()
+    mode = partial.stat().st_mode  # what the umask allows; safetensors would let only the owner read
     try:
-        save_file(
-            {name: tensor.cpu() for name, tensor in tensors.items()}, partial_path(path), {"format": "pt"}
-        )
+        save_file({name: tensor.cpu() for name, tensor in tensors.items()}, partial, {"format": "pt"})
     except SafetensorError as error:
         raise GramletError(f"cannot write {path}: {error}") from error
+    partial.chmod(mode)
     publish(path)
 
 
@@ -142,6 +145,5 @@ def partial_path(path: Path) -> Path:
 
 def publish(path: Path) -> None:
     """Move a file written at `partial_path` into place: a kill leaves the old file or the whole new one."""
-    with partial_path(path).open("r+b") as file:
-        os.fsync(file.fileno())
+    sync(partial_path(path))
     partial_path(path).replace(path)

@@ -1,0 +1,99 @@
+"""What a training step pays for its tables: against frozen tables, and against tables a tenth the size.
+
+    python benchmarks/training_step.py TEXT...
+
+The three models take turns on the same batches of real text, so that a busy machine slows them alike.
+"""
+
+import argparse
+import dataclasses
+import json
+import os
+import platform
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer
+
+from gramlet._memory.checkpoint import write_json
+from gramlet._memory.decoder import Decoder
+from gramlet._training.corpus import Batches, write_tokens
+from gramlet._training.settings import Settings, read_settings
+from gramlet._training.texts import read_passages
+from gramlet._training.tokenizer import train_tokenizer
+from gramlet._training.trainer import Trainer
+
+WARMUP_STEPS = 2
+
+
+def compare(
+    memory: str, settings: Settings, tokenizer: Tokenizer, eos: int, batches: Batches, steps: int
+) -> dict[str, object]:
+    tenth = dataclasses.replace(settings, rows_per_head=settings.rows_per_head // 10)
+    trainers = {}
+    for name, variant in (("trained", settings), ("frozen", settings), ("tenth", tenth)):
+        torch.manual_seed(0)
+        model = Decoder(variant.config(memory, tokenizer, eos), tokenizer)
+        for table in model.tables().values():
+            table.requires_grad_(name != "frozen")
+        trainers[name] = Trainer(model, variant, WARMUP_STEPS + steps)
+
+    seconds = {name: [] for name in trainers}
+    for step in range(WARMUP_STEPS + steps):
+        for name, trainer in trainers.items():
+            started = time.process_time()
+            trainer.step(batches[step])
+            if step >= WARMUP_STEPS:
+                seconds[name].append(time.process_time() - started)
+
+    tables = trainers["trained"].model.tables().values()
+    figures = {
+        "memory": memory,
+        "table_values": sum(table.weight.numel() for table in tables),
+        "step_cpu_seconds": round(statistics.median(seconds["trained"]), 3),
+    }
+    for name in ("frozen", "tenth"):
+        ratios = [ours / theirs for ours, theirs in zip(seconds["trained"], seconds[name], strict=True)]
+        figures[f"against_{name}_quartiles"] = [round(ratio, 3) for ratio in statistics.quantiles(ratios)]
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("texts", type=Path, nargs="+")
+    parser.add_argument("--config", type=Path, help="settings, as for `gramlet train`")
+    parser.add_argument("--steps", type=int, default=9)
+    parser.add_argument(
+        "--results", type=Path, default=Path(__file__).parent / "results" / "training_step.json"
+    )
+    arguments = parser.parse_args()
+
+    settings = read_settings(arguments.config)
+    tokenizer, eos = train_tokenizer(read_passages(arguments.texts, settings.text_field), settings.vocab_size)
+    families = []
+    with tempfile.TemporaryDirectory() as scratch:
+        tokens = Path(scratch, "tokens")
+        write_tokens(
+            read_passages(arguments.texts, settings.text_field), tokenizer, eos, tokens, lambda _: None
+        )
+        batches = Batches(tokens, eos, settings.context, settings.batch_size, seed=0)
+        for memory in ("engram", "qwen", "longcat"):
+            families.append(compare(memory, settings, tokenizer, eos, batches, arguments.steps))
+            print(json.dumps(families[-1]), flush=True)
+    results = {
+        "machine": f"{platform.machine()}, {os.cpu_count()} cores",
+        "torch": torch.__version__,
+        "threads": torch.get_num_threads(),
+        "steps": arguments.steps,
+        "settings": dataclasses.asdict(settings),
+        "families": families,
+    }
+    arguments.results.parent.mkdir(parents=True, exist_ok=True)
+    write_json(results, arguments.results)
+
+
+if __name__ == "__main__":
+    main()

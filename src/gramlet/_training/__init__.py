@@ -1,0 +1,1 @@
+"""Train a decoder and its n-gram memory on text."""

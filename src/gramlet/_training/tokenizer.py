@@ -1,0 +1,76 @@
+"""The run's tokenizer and end-of-text id: the user's own, or a byte-level BPE trained on the text."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import errors, hf_hub_download
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from gramlet._errors import GramletError
+from gramlet._hub import hub_errors, is_hub_id
+from gramlet._memory.checkpoint import TOKENIZER, TOKENIZER_CONFIG, read_json, read_tokenizer
+from gramlet._training.texts import Passage
+
+END_OF_TEXT = "<|endoftext|>"
+SAMPLE_CHARACTERS = 2**26  # the trainer keeps every distinct word in memory, so it sees only this much
+
+
+def train_tokenizer(passages: Iterable[Passage], vocab_size: int) -> tuple[Tokenizer, int]:
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=[END_OF_TEXT],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(_sample(passages), trainer)
+    return tokenizer, _end_id(tokenizer, END_OF_TEXT)
+
+
+def _sample(passages: Iterable[Passage]) -> list[str]:
+    texts, characters = [], 0
+    for passage in passages:
+        texts.append(passage.text)
+        if (characters := characters + len(passage.text)) >= SAMPLE_CHARACTERS:
+            break
+    return texts
+
+
+def open_tokenizer(source: str | os.PathLike[str]) -> tuple[Tokenizer, int]:
+    """From a tokenizer.json, a folder that holds one, or a Hub id.
+
+    Documents end with the `eos_token` of the tokenizer_config.json beside it. If there is none they end
+    with <|endoftext|>, which is added to a vocabulary that lacks it.
+    """
+    path = Path(source)
+    if path.is_dir():
+        path /= TOKENIZER
+    elif is_hub_id(source) and path.suffix != ".json":
+        path = _download(os.fspath(source))
+    tokenizer = read_tokenizer(path)
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    config = path.with_name(TOKENIZER_CONFIG)
+    eos = (read_json(config).get("eos_token") if config.exists() else None) or END_OF_TEXT
+    if isinstance(eos, dict):  # an added token, written out with its options
+        eos = eos.get("content")
+    if not isinstance(eos, str):
+        raise GramletError(f"eos_token in {config} must be a string, not {eos!r}")
+    return tokenizer, _end_id(tokenizer, eos)
+
+
+def _end_id(tokenizer: Tokenizer, token: str) -> int:
+    tokenizer.add_special_tokens([token])  # a token that is already there keeps its id
+    return tokenizer.get_vocab()[token]
+
+
+def _download(repository: str) -> Path:
+    with hub_errors(f"the tokenizer {repository} is no file or folder, and the Hub did not give it"):
+        path = Path(hf_hub_download(repository, TOKENIZER))
+        with suppress(errors.RemoteEntryNotFoundError):
+            hf_hub_download(repository, TOKENIZER_CONFIG, revision=path.parent.name)  # lands beside it
+    return path

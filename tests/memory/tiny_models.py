@@ -1,0 +1,50 @@
+"""Tiny decoders whose every weight is random, so that no path hides behind a zero or a one."""
+
+import dataclasses
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from gramlet._memory.architecture import Architecture
+from gramlet._memory.decoder import Decoder
+
+MEMORIES = ("engram", "qwen", "longcat")
+EOS = 1
+WORDS = ["<unk>", "<eos>", "A", *"abcdefghijklm"]  # the token map folds "A" and "a"
+TINY = Architecture(hidden_size=8, layers=2, attention_heads=2, rows_per_head=23, row_width=8)
+
+
+def word_tokenizer(words=WORDS):
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return tokenizer
+
+
+@torch.no_grad()
+def randomize(module, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in module.parameters():
+        parameter.normal_(std=0.5, generator=generator)
+    return module.requires_grad_(False).eval()
+
+
+def tiny_decoder(memory, architecture=TINY):
+    if memory != "longcat":
+        architecture = dataclasses.replace(architecture, memory_layers=(0, 1))
+    tokenizer = word_tokenizer()
+    return randomize(Decoder(architecture.config(memory, tokenizer, EOS), tokenizer))
+
+
+def random_tokens(*shape, seed=0):
+    return torch.randint(len(WORDS), shape, generator=torch.Generator().manual_seed(seed))
+
+
+class ArrayTable:
+    """The least that counts as a table."""
+
+    def __init__(self, values):
+        self.values = values
+        self.rows, self.width = values.shape
+
+    def lookup(self, ids, out=None):
+        return self.values[ids] if out is None else out.copy_(self.values[ids])

@@ -1,0 +1,140 @@
+"""From files as people save them to batches."""
+
+import itertools
+import json
+import tracemalloc
+
+import numpy as np
+import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+from gramlet._errors import GramletError
+from gramlet._training import texts
+from gramlet._training.corpus import NO_TARGET, TOKEN, Batches, write_tokens
+from gramlet._training.run import train
+from gramlet._training.texts import Passage, read_passages
+from gramlet._training.tokenizer import open_tokenizer, train_tokenizer
+
+DOCUMENTS = ["Zürich\u2028lies by a lake.", "Two\nlines."]
+LINES = [json.dumps({"title": "t", "text": text}, ensure_ascii=False) for text in DOCUMENTS]
+
+
+def read(tmp_path, name, contents):
+    (tmp_path / name).write_bytes(contents)
+    return [text for text, _ in read_passages([tmp_path / name])]
+
+
+def word_tokenizer():
+    tokenizer = Tokenizer(models.WordLevel({"<s>": 0, "</s>": 1, "a": 2, "b": 3}, "a"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return tokenizer
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_line_endings_and_byte_order_marks_change_nothing(encoding, newline, tmp_path):
+    jsonl = newline.join(["", LINES[0], " ", '{"text": ""}', LINES[1]])
+    assert read(tmp_path, "a.JSONL", jsonl.encode(encoding)) == DOCUMENTS
+    assert read(tmp_path, "a.txt", f"Zürich{newline}Bern".encode(encoding)) == ["Zürich\nBern"]
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "message"),
+    [
+        ("a.txt", "Zürich".encode("cp1252"), "not UTF-8"),
+        ("a.txt", "Bern".encode("utf-16"), "not UTF-8"),
+        ("a.txt", "Bern".encode("utf-16-le"), "NUL bytes"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "b', "line 2 is not JSON"),
+        ("a.json", b'[{"text": "a"}]', "line 1 is not a JSON object"),
+        ("a.jsonl", b'{"content": "a"}', r"no string under 'text'; its keys are \['content'\]"),
+        ("a.jsonl", b'{"text": null}', "no string under 'text'"),
+        ("a.jsonl", rb'{"text": "\ud83d"}', "surrogate"),
+        ("a.jsonl", b'{"text": " "}\n\n', "is empty"),
+        ("a.txt", b"", "is empty"),
+        ("a.txt", b"\xef\xbb\xbf \r\n", "is empty"),
+    ],
+)
+def test_bad_text_is_named(name, contents, message, tmp_path):
+    (tmp_path / name).write_bytes(contents)
+    with pytest.raises(GramletError, match=message):
+        train(tmp_path / name, tmp_path / "out")
+
+
+def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(texts, "MAX_LINE_CHARACTERS", 20)
+    with pytest.raises(GramletError, match="line 1 is longer than the limit of 20"):
+        read(tmp_path, "a.jsonl", LINES[0].encode())
+
+
+@pytest.mark.parametrize("separator", ["\n", " "])
+def test_a_long_file_is_one_document_with_whole_words(separator, tmp_path):
+    text = f"alpha beta gamma{separator}" * 20_000
+    (tmp_path / "a.txt").write_text(text)
+    passages = list(read_passages([tmp_path / "a.txt"]))
+    assert [passage.continues for passage in passages[:3]] == [False, True, True]
+    assert "".join(passage.text for passage in passages) == text
+    assert {word for passage in passages for word in passage.text.split()} == {"alpha", "beta", "gamma"}
+
+
+def test_tokenizing_holds_little_of_the_corpus(tmp_path):
+    (tmp_path / "a.txt").write_text(("b" * 999 + "\n") * 10_000)
+    tracemalloc.start()
+    write_tokens(
+        read_passages([tmp_path / "a.txt"]), word_tokenizer(), 1, tmp_path / "tokens", lambda _: None
+    )
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert len(np.fromfile(tmp_path / "tokens", TOKEN)) == 10_001
+    assert peak < 2_000_000
+
+
+def test_documents_open_as_the_tokenizer_opens_a_prompt_and_end_once(tmp_path):
+    tokenizer = word_tokenizer()
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 1)]
+    )
+    passages = [Passage("a b", False), Passage("b", True), Passage("a", False)]
+    write_tokens(passages, tokenizer, 1, tmp_path / "tokens", lambda _: None)
+    assert np.fromfile(tmp_path / "tokens", TOKEN).tolist() == [0, 2, 3, 3, 1, 0, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("config", "eos"), [({"eos_token": "</s>"}, 1), ({"eos_token": {"content": "</s>"}}, 1), ({}, 4)]
+)
+def test_a_users_tokenizer_keeps_its_end_token_and_never_truncates(config, eos, tmp_path):
+    saved = word_tokenizer()
+    saved.enable_truncation(2)
+    saved.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    for source in (tmp_path, tmp_path / "tokenizer.json"):
+        tokenizer, found = open_tokenizer(source)
+        assert (found, tokenizer.encode("a b a b").ids) == (eos, [2, 3, 2, 3])
+
+
+def test_a_trained_tokenizer_keeps_characters_it_never_saw():
+    tokenizer, _ = train_tokenizer([Passage("plain words", False)], 300)
+    assert tokenizer.decode(tokenizer.encode(" 東京\t🙂").ids) == " 東京\t🙂"
+
+
+def test_a_batch_packs_documents(tmp_path):
+    np.array([5, 6, 0, 7, 8, 9, 0], TOKEN).tofile(tmp_path / "tokens")
+    batch = Batches(tmp_path / "tokens", eos=0, context=8, batch_size=1, seed=0)[0]
+    assert batch.tokens.tolist() == [[5, 6, 0, 7, 8, 9, 0, 0]]
+    assert batch.positions.tolist() == [[0, 1, 2, 0, 1, 2, 3, 0]]
+    assert batch.targets.tolist() == [[6, 0, NO_TARGET, 8, 9, 0, NO_TARGET, NO_TARGET]]
+
+
+def test_each_epoch_predicts_every_token_once_in_a_new_order(tmp_path):
+    np.array([*range(1, 95), 0], TOKEN).tofile(tmp_path / "tokens")
+    batches = Batches(tmp_path / "tokens", eos=0, context=4, batch_size=3, seed=0)
+    steps = batches.steps(epochs=1)
+    first, second = (
+        list(
+            itertools.chain(
+                *(batches[epoch * steps + step].targets.flatten().tolist() for step in range(steps))
+            )
+        )
+        for epoch in (0, 1)
+    )
+    assert sorted(first) == sorted(second) == [NO_TARGET, NO_TARGET, 0, *range(2, 95)]
+    assert first != second
