@@ -1,0 +1,94 @@
+// A trellis program applied to rows of one width. docs/format.md specifies the record.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <stdexcept>
+#include <vector>
+
+namespace gramlet {
+
+static_assert(std::endian::native == std::endian::little, "records are read as little-endian words");
+
+constexpr int kLabelBits = 6;
+constexpr int kLabels = 1 << kLabelBits;
+constexpr int kMinWidth = 8;
+constexpr int kMaxWidth = 16384;
+constexpr int kChunk = 32;             // values that a decoder produces at a time
+constexpr uint16_t kCentred = 0x8000;  // in a gain's sign bit: add the head's mean
+
+template <class T>
+T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+struct Codec {
+  using Alphabet = std::array<int8_t, kLabels>;
+
+  int width, bits, window_bits;
+  uint16_t multiplier, increment;
+  Alphabet alphabet;
+
+  Codec(int width, int bits, int window_bits, uint16_t multiplier, uint16_t increment, Alphabet alphabet)
+      : width(width), bits(bits), window_bits(window_bits), multiplier(multiplier), increment(increment),
+        alphabet(alphabet) {
+    require(kMinWidth <= width && width <= kMaxWidth, "width out of range");
+    require(1 <= bits && bits <= 4, "bits out of range");
+    require(2 * bits <= window_bits && bits + 4 <= window_bits && window_bits <= 16, "window out of range");
+    require(window_bits <= bits * width, "window longer than the row");
+    for (int label = 0; label < kLabels; ++label)
+      require(alphabet[label] && alphabet[label] == -alphabet[kLabels - 1 - label], "alphabet not mirrored");
+  }
+
+  int label(uint32_t window) const { return uint16_t(multiplier * window + increment) >> (16 - kLabelBits); }
+  uint16_t window_mask() const { return uint16_t((1u << window_bits) - 1); }
+  int code_bytes() const { return (bits * width + 7) / 8; }
+  int record_bytes() const { return code_bytes() + 2; }
+  int chunks() const { return (width + kChunk - 1) / kChunk; }
+
+  // A ring is a record's code followed by its own first bits. Decoders load up to 32 bytes at any chunk.
+  int ring_bytes() const { return (chunks() * bits * kChunk / 8 + 32 + 31) / 32 * 32; }
+
+  void unroll(const uint8_t* record, uint8_t* ring) const {
+    const int whole = bits * width / 8, spare = bits * width % 8;
+    if (whole >= 32) {  // fixed-size copies compile to two moves; a call to memcpy takes longer than they do
+      for (int at = 0; at + 32 < whole; at += 32) std::memcpy(ring + at, record + at, 32);
+      std::memcpy(ring + whole - 32, record + whole - 32, 32);
+    } else {
+      std::memcpy(ring, record, whole);
+    }
+    store<uint32_t>(ring + whole, (record[whole] & ((1u << spare) - 1)) | load<uint16_t>(record) << spare);
+  }
+};
+
+// One mean vector per run of rows. A table that is not centred has one run, of zeros.
+struct Means {
+  std::vector<int64_t> starts;
+  std::vector<float> values;  // [runs, width]
+
+  void check(int width) const {
+    require(!starts.empty() && values.size() == starts.size() * width, "means have the wrong shape");
+  }
+
+  const float* of(int64_t row, int width) const {
+    size_t run = 0;  // a branch-free bisection, since hashed ids are unpredictable
+    for (size_t span = starts.size(); span > 1; span -= span / 2)
+      run += starts[run + span / 2] <= row ? span / 2 : 0;
+    return values.data() + run * width;
+  }
+};
+
+}  // namespace gramlet

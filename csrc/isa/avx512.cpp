@@ -1,0 +1,101 @@
+// AVX-512 F and BW. Word permutes fetch the windows and look up the whole alphabet in two registers.
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#include "common.h"
+
+namespace gramlet {
+namespace {
+
+constexpr auto kFirstWord = per_window<kChunk>([](int bit) { return bit / 16; });
+constexpr auto kShift = per_window<kChunk>([](int bit) { return bit % 16; });
+constexpr auto kReverse = per_window<kChunk>([](int bit) { return 31 - bit; })[1];
+
+GRAMLET_TARGET_BEGIN("avx512f,avx512bw,bmi2")
+
+using Lanes = int16_t __attribute__((vector_size(64)));
+
+inline Lanes minimum(Lanes a, Lanes b) { return Lanes(_mm512_min_epi16(__m512i(a), __m512i(b))); }
+inline Lanes add_saturated(Lanes a, Lanes b) { return Lanes(_mm512_adds_epi16(__m512i(a), __m512i(b))); }
+inline Lanes subtract_saturated(Lanes a, Lanes b) { return Lanes(_mm512_subs_epi16(__m512i(a), __m512i(b))); }
+inline Lanes multiply_high(Lanes a, Lanes b) { return Lanes(_mm512_mulhi_epi16(__m512i(a), __m512i(b))); }
+
+inline __m256i load256(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
+
+class Expander {
+ public:
+  static constexpr bool kScalesAlphabet = true;
+
+  explicit Expander(const Codec& codec)
+      : chunks_(codec.chunks()), chunk_bytes_(codec.bits * kChunk / 8),
+        first_word_(_mm512_loadu_si512(&kFirstWord[codec.bits])),
+        next_word_(_mm512_add_epi16(first_word_, _mm512_set1_epi16(1))),
+        down_(_mm512_loadu_si512(&kShift[codec.bits])), up_(_mm512_sub_epi16(_mm512_set1_epi16(16), down_)),
+        mask_(_mm512_set1_epi16(codec.window_mask())), multiplier_(_mm512_set1_epi16(codec.multiplier)),
+        increment_(_mm512_set1_epi16(codec.increment)),
+        first_half_(_mm512_cvtepi8_epi16(load256(&codec.alphabet[0]))),
+        second_half_(_mm512_cvtepi8_epi16(load256(&codec.alphabet[32]))),
+        even_labels_(__m512(__builtin_convertvector(Integers(first_half_) << 16 >> 16, Floats))),
+        odd_labels_(__m512(__builtin_convertvector(Integers(first_half_) >> 16, Floats))) {}
+
+  void levels(const uint8_t* ring, int8_t* out) const {
+    for (int chunk = 0; chunk < chunks_; ++chunk, ring += chunk_bytes_, out += kChunk) {
+      const __m512i levels = _mm512_permutex2var_epi16(first_half_, labels(ring), second_half_);
+      _mm256_storeu_si256(reinterpret_cast<__m256i*>(out), _mm512_cvtepi16_epi8(levels));
+    }
+  }
+
+  // Scales and rounds 32 alphabet entries instead of every value.
+  template <bool Stream>
+  void bfloat16(const uint8_t* ring, float gain, uint16_t* out) const {
+    const __m512i even = _mm512_srli_epi32(rounded(even_labels_, gain), 16);
+    const __m512i first = _mm512_mask_blend_epi16(0xaaaaaaaa, even, rounded(odd_labels_, gain));
+    const __m512i reversed = _mm512_permutexvar_epi16(_mm512_loadu_si512(&kReverse), first);
+    const __m512i second = _mm512_xor_si512(reversed, _mm512_set1_epi16(INT16_MIN));
+    for (int chunk = 0; chunk < chunks_; ++chunk, ring += chunk_bytes_, out += kChunk) {
+      const __m512i values = _mm512_permutex2var_epi16(first, labels(ring), second);
+      if constexpr (Stream) _mm512_stream_si512(reinterpret_cast<__m512i*>(out), values);
+      else _mm512_storeu_si512(out, values);
+    }
+  }
+
+ private:
+  using Integers = int32_t __attribute__((vector_size(64)));
+  using Floats = float __attribute__((vector_size(64)));
+
+  __m512i labels(const uint8_t* ring) const {
+    const __m512i words = _mm512_castsi256_si512(load256(ring));
+    const __m512i head = _mm512_srlv_epi16(_mm512_permutexvar_epi16(first_word_, words), down_);
+    const __m512i tail = _mm512_sllv_epi16(_mm512_permutexvar_epi16(next_word_, words), up_);
+    const __m512i windows = _mm512_and_si512(_mm512_or_si512(head, tail), mask_);
+    return _mm512_srli_epi16(_mm512_add_epi16(_mm512_mullo_epi16(windows, multiplier_), increment_),
+                             16 - kLabelBits);
+  }
+
+  // The bfloat16 is in the upper half of each 32 bits.
+  static __m512i rounded(__m512 levels, float gain) {
+    const __m512i bits = _mm512_castps_si512(_mm512_mul_ps(levels, _mm512_set1_ps(gain)));
+    const __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
+    return _mm512_add_epi32(_mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff)), odd);
+  }
+
+  const int chunks_, chunk_bytes_;
+  const __m512i first_word_, next_word_, down_, up_, mask_, multiplier_, increment_;
+  const __m512i first_half_, second_half_;  // of the alphabet, as words
+  const __m512 even_labels_, odd_labels_;   // of its first half
+};
+
+#include "viterbi.inl"
+#include "encode.inl"
+#include "decode.inl"
+
+GRAMLET_TARGET_END
+
+bool supported() { return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw"); }
+
+}  // namespace
+
+const Backend kAvx512 = {"avx512", kLanes, supported, encode_rows, decode_rows};
+
+}  // namespace gramlet
+#endif

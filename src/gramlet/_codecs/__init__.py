@@ -1,0 +1,1 @@
+"""Trellis codes: programs, records, and the readable reference that every kernel must match."""

@@ -1,0 +1,70 @@
+"""A program says what a row's bits mean. It is data, stored in each pack, so a better one is no new format."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+LABEL_BITS = 6
+MIN_WIDTH, MAX_WIDTH = 8, 16384
+GAIN_BYTES = 2
+CENTRED = 0x8000  # in a gain's sign bit: add the mean of the row's head
+
+
+@dataclass(frozen=True)
+class Program:
+    """Value t of a row is alphabet[label(the window of bits that starts at bit t * bits)]."""
+
+    bits: int
+    window_bits: int
+    multiplier: int
+    increment: int
+    alphabet: tuple[int, ...]  # 64 non-zero int8 levels; the second half mirrors the first
+
+    def __post_init__(self) -> None:
+        numbers = (self.bits, self.window_bits, self.multiplier, self.increment, *self.alphabet)
+        if not (
+            all(type(number) is int for number in numbers)
+            and 1 <= self.bits <= 4
+            and self.bits + 4 <= self.window_bits <= 16
+            and 0 <= self.multiplier < 2**16
+            and 0 <= self.increment < 2**16
+            and len(self.alphabet) == 2**LABEL_BITS
+            and all(0 < abs(level) < 128 for level in self.alphabet)
+            and self.alphabet == tuple(-level for level in reversed(self.alphabet))
+        ):
+            raise ValueError("the trellis program is invalid")
+
+    def labels(self, windows: np.ndarray) -> np.ndarray:
+        return (self.multiplier * windows + self.increment) % 2**16 >> (16 - LABEL_BITS)
+
+    def levels(self, windows: np.ndarray) -> np.ndarray:
+        return np.array(self.alphabet)[self.labels(windows)]
+
+    def code_bytes(self, width: int) -> int:
+        return -(-self.bits * width // 8)
+
+    def record_bytes(self, width: int) -> int:
+        return self.code_bytes(width) + GAIN_BYTES
+
+
+@dataclass(frozen=True)
+class Search:
+    """How hard the encoder looks. No decoder needs it."""
+
+    input_rms: float  # rows are scaled to this, in the alphabet's units
+    seam: int  # values on each side of the ring's seam that choose the state there; 0 tries every state
+
+
+@dataclass(frozen=True, eq=False)
+class Means:
+    """One mean vector for each run of rows."""
+
+    starts: tuple[int, ...]  # the first row of each run, from 0
+    vectors: np.ndarray  # float32 [runs, width]
+
+    @classmethod
+    def zero(cls, width: int) -> "Means":
+        return cls((0,), np.zeros((1, width), np.float32))
+
+    def of(self, ids: np.ndarray) -> np.ndarray:
+        return self.vectors[np.searchsorted(self.starts, ids, side="right") - 1]

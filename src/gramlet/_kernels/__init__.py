@@ -1,0 +1,1 @@
+"""The reference's operations made fast."""
