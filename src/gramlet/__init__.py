@@ -1,0 +1,29 @@
+"""Train, compress and serve the n-gram memory tables of language models.
+
+The names in `__all__` are the whole public interface; modules that begin with an underscore may change.
+"""
+
+from importlib.metadata import version
+
+from gramlet._convert.compress import compress
+from gramlet._convert.decompress import decompress
+from gramlet._convert.plan import plan
+from gramlet._errors import GramletError
+from gramlet._kernels.cpu import isa
+from gramlet._pack.pack import Pack, inspect, verify
+from gramlet._pack.pack import open_pack as open
+from gramlet._pack.table import Table
+
+__version__ = version("gramlet")
+__all__ = [
+    "GramletError",
+    "Pack",
+    "Table",
+    "compress",
+    "decompress",
+    "inspect",
+    "isa",
+    "open",
+    "plan",
+    "verify",
+]

@@ -7,3 +7,9 @@ class GramletError(Exception):
 
 class RowIdError(GramletError, IndexError):
     """A row id outside its table."""
+
+
+class UnknownTableError(GramletError, KeyError):
+    """A table name that a pack does not have."""
+
+    __str__ = GramletError.__str__  # KeyError would put the message in quotes

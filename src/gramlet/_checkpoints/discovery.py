@@ -19,7 +19,11 @@ def find_tables(checkpoint: Checkpoint, names: Sequence[str] = ()) -> list[Matri
     if tables := [table for family in FAMILIES for table in family.find_tables(checkpoint)]:
         return tables
     matrices = _matrices(checkpoint)
-    if len(matrices) == 1 and set(checkpoint.names.values()) <= set(checkpoint.store.files):
+    if (
+        len(matrices) == 1
+        and not checkpoint.config
+        and set(checkpoint.names.values()) <= set(checkpoint.store.files)
+    ):
         return [_named(checkpoint, matrices[0].name)]
     raise GramletError(f"no n-gram table found in {checkpoint}; {_candidates(matrices)}")
 

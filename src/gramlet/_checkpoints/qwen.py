@@ -60,15 +60,21 @@ def find_tables(checkpoint: Checkpoint) -> list[Matrix]:
 def _join(checkpoint: Checkpoint, module: str, shards: dict[int, str]) -> Matrix:
     table = f"{module}.ngram_embedding"
     name = f"{table}.weight"
+    hashed = stored_hash(checkpoint, module)
     count = max(shards) + 1
-    if shards.get(0) != name:
-        count = max(count, integer(checkpoint.config, "split_ngram_parts", count))
+    if shards.get(0, name) != name:
+        parts = integer(checkpoint.config, "split_ngram_parts", count)
+        if hashed:  # a small table can run out of rows before it runs out of parts
+            step = integer(checkpoint.config, "make_ngram_vocab_size_divisible_by", 1)
+            padded_rows = -(-sum(hashed.head_sizes) // step) * step
+            parts = min(parts, -(-padded_rows // max([1, *checkpoint.tensor(shards[0]).shape[:1]])))
+        count = max(count, parts)
     if (missing := next((index for index in range(count) if index not in shards), None)) is not None:
         raise GramletError(f"{checkpoint} lacks {table}.shard_{missing}.weight: a shard is missing")
     pieces = tuple(
         read_piece(checkpoint, shards[index], shared_scale=f"{table}.weight_scale") for index in range(count)
     )
-    matrix = Matrix(name, pieces, "qwen", stored_hash(checkpoint, module))
+    matrix = Matrix(name, pieces, "qwen", hashed)
     # Loaders put shard i at i times the full shard length, so only the tail may be shorter.
     for index, piece in enumerate(pieces):
         if piece.rows != min(pieces[0].rows, max(0, matrix.rows - index * pieces[0].rows)):

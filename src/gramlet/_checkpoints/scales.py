@@ -34,7 +34,8 @@ class Scale:
             raise GramletError(
                 f"{self.tensor.name} has the unusable scale {scales[tuple(bad[0])]} for row {start + bad[0][0]}"
             )
-        rows *= np.repeat(scales, span, axis=1)[:, : rows.shape[1]]
+        for index, column in enumerate(range(0, rows.shape[1], span)):
+            rows[:, column : column + span] *= scales[:, index, None]
 
 
 def read_scale(weight: Tensor, scale: Tensor, config: Config, block: Block | None) -> Scale:

@@ -2,14 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
 from gramlet._errors import GramletError
+from gramlet._hub import hub_errors, is_hub_id
 
-HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 HUB_RETRIES = 8  # with back-off, about a minute
 
 
@@ -32,7 +30,7 @@ class LocalStore:
     revision: str | None = None
 
     def __init__(self, path: Path) -> None:
-        self.location = str(path.resolve())
+        self.location = path.resolve().name  # packs get shared, so not the whole path
         self.folder = path if path.is_dir() else path.parent
         self.files = sorted(entry.name for entry in path.iterdir()) if path.is_dir() else [path.name]
 
@@ -94,26 +92,6 @@ class HubStore:
 
     def version(self, file: str) -> str:
         return str(self.revision)
-
-
-@contextmanager
-def hub_errors(context: str) -> Iterator[None]:
-    from huggingface_hub.utils import httpx
-
-    try:
-        yield
-    except (httpx.HTTPError, OSError, ValueError) as error:
-        raise GramletError(f"{context}: {' '.join(str(error).split())}") from error
-
-
-def is_hub_id(source: str | os.PathLike[str]) -> bool:
-    """A local path always wins, and a mistyped one is not sent to the Hub where that can be told."""
-    return (
-        isinstance(source, str)
-        and HUB_ID.fullmatch(source) is not None
-        and not source.lower().endswith((".safetensors", ".npy"))
-        and not Path(source).exists()
-    )
 
 
 def open_store(source: str | os.PathLike[str], revision: str | None = None) -> Store:

@@ -148,7 +148,9 @@ def read_safetensors_header(store: Store, file: str) -> dict[str, Tensor]:
                 and all(type(extent) is int and extent >= 0 for extent in shape)
                 and (dtype not in DTYPES or math.prod(shape) * DTYPES[dtype].itemsize == end - begin)
             ):
-                tensors[name] = Tensor(store, file, name, dtype, tuple(shape), 8 + length + begin, end - begin)
+                tensors[name] = Tensor(
+                    store, file, name, dtype, tuple(shape), 8 + length + begin, end - begin
+                )
             case _:
                 raise GramletError(f"the header of {file} is damaged at {name}")
     _require_size(store, file, max((t.offset + t.size for t in tensors.values()), default=0))

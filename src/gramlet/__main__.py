@@ -1,0 +1,3 @@
+from gramlet._cli import main
+
+main()

@@ -1,0 +1,68 @@
+"""Tables and progress for a terminal, or for a log."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Table
+
+LOG_SECONDS = 30  # between progress lines when the output is not a terminal
+PIPE_COLUMNS = 200
+
+
+def console(stderr: bool = False) -> Console:
+    """Prints text as it is: names from a user's files are never markup."""
+    plain = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not plain.is_terminal:
+        plain.width = PIPE_COLUMNS
+    return plain
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for index, heading in enumerate(headings):
+        table.add_column(heading, justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    console().print(table)
+
+
+def format_duration(seconds: float) -> str:
+    if seconds >= 5400:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 60:.0f} min" if seconds >= 90 else f"{seconds:.1f} s"
+
+
+class Meter:
+    """A progress callback. Work that an earlier run finished does not count towards the rate."""
+
+    def __init__(self, bar: Progress, label: str, unit: str, resumes: bool) -> None:
+        self._bar, self._label, self._unit = bar, label, unit
+        self._task = bar.add_task(label, total=None, status="")
+        self._started = self._logged = time.monotonic()
+        self.resumed_at: int | None = None if resumes else 0
+        self.rate = 0.0  # per second
+
+    def __call__(self, done: int, total: int) -> None:
+        now = time.monotonic()
+        if self.resumed_at is None:
+            self.resumed_at, self._started = done, now
+        status = f"{done:,} of {total:,} {self._unit}"
+        if done > self.resumed_at:
+            self.rate = (done - self.resumed_at) / (now - self._started)
+            status += f", {self.rate:,.0f}/s, {format_duration((total - done) / self.rate)} left"
+        self._bar.update(self._task, completed=done, total=total, status=status)
+        if self._bar.disable and now - self._logged >= LOG_SECONDS:
+            self._logged = now
+            self._bar.console.print(f"{self._label}: {status}")
+
+
+@contextmanager
+def meter(label: str, unit: str = "rows", resumes: bool = False) -> Iterator[Meter]:
+    errors = console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[status]}")
+    with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
+        yield Meter(bar, label, unit, resumes)

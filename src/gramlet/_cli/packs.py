@@ -1,0 +1,165 @@
+"""plan, compress, inspect, verify and decompress."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import gramlet
+from gramlet._cli.display import format_duration, meter, print_table
+from gramlet._files import format_bytes
+from gramlet._kernels.cpu import thread_count
+
+Source = Annotated[str, Argument(help="A checkpoint folder, a .safetensors or .npy file, or a Hub id.")]
+PackPath = Annotated[str, Argument(help="A pack's folder, or its Hub id.")]
+Tensors = Annotated[list[str] | None, Option(help="Take this matrix, not the recognised tables. Repeatable.")]
+Threads = Annotated[int | None, Option(help="By default, one for each core.")]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit, for a Hub id.")]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace what OUT holds, once the new files are whole.")
+]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+STATISTICS = {
+    "kurtosis": "kurtosis",
+    "spectral_flatness": "spectral flatness",
+    "top_direction": "top direction",
+    "norm_spread": "norm p99/p1",
+    "neighbour_cosine": "nearest cosine",
+}
+
+
+def plan(
+    source: Source,
+    tensor: Tensors = None,
+    threads: Threads = None,
+    revision: Revision = None,
+    as_json: AsJson = False,
+) -> None:
+    """Estimate size, error and time for each format from a sample, and test how Gaussian the rows are."""
+    with meter("sampling"):
+        report = gramlet.plan(source, tensor=tensor, threads=threads, revision=revision)
+    if as_json:
+        print(json.dumps(report, indent=1))
+        return
+    print_table(
+        ("table", "rows", "width", "stored as", "size", "means", "zero rows"),
+        (
+            (
+                *_shape(t),
+                t["source_dtype"],
+                format_bytes(t["source_bytes"]),
+                str(t["means"]),
+                f"{t['zero_rows']:.1%}",
+            )
+            for t in report["tables"]
+        ),
+    )
+    print(f"\nEncoding time is for {_kernels(report['threads'])}, and leaves out reading the source.")
+    print_table(
+        ("format", "size", "smaller", "error", "time"),
+        (
+            (
+                f"--bits {row['bits']} --effort {row['effort']}",
+                f"{format_bytes(report['source_bytes'])} to {format_bytes(row['bytes'])}",
+                f"{report['source_bytes'] / row['bytes']:.1f}x",
+                "unknown" if row["error"] is None else f"{row['error']:.4f}",
+                format_duration(row["seconds"]),
+            )
+            for row in report["formats"]
+        ),
+    )
+    _print_premises(report["tables"])
+
+
+def _print_premises(tables: list[dict[str, Any]]) -> None:
+    premises = {table["name"]: table["premise"] for table in tables}
+    print(
+        "\nThe codec assumes independent Gaussian rows. In brackets: such rows, in a sample of the same size."
+    )
+    print_table(
+        ("table", *STATISTICS.values()),
+        (
+            (name, *(f"{premise['rows'][key]:.3g} ({premise['gaussian'][key]:.3g})" for key in STATISTICS))
+            for name, premise in premises.items()
+            if premise
+        ),
+    )
+    for name, premise in premises.items():
+        findings = premise["findings"] if premise else ["too few non-zero rows in the sample to tell"]
+        for finding in findings or ["the assumption holds"]:
+            print(f"{name}: {finding}")
+
+
+def compress(
+    source: Source,
+    out: Annotated[Path, Argument(help="The folder for the pack.")],
+    bits: Annotated[int, Option(help="Bits per value, 1 to 4.")] = 2,
+    effort: Annotated[str, Option(help="fast, default or best: more time for less error.")] = "default",
+    tensor: Tensors = None,
+    threads: Threads = None,
+    revision: Revision = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Compress a checkpoint's n-gram tables into a pack. Run it again to resume."""
+    with meter(f"compressing ({gramlet.isa()})", resumes=True) as progress:
+        pack = gramlet.compress(
+            source,
+            out,
+            bits=bits,
+            effort=effort,
+            tensor=tensor,
+            threads=threads,
+            revision=revision,
+            overwrite=overwrite,
+            progress=progress,
+        )
+    inspect(str(pack.path))
+    resumed = f", resuming after {progress.resumed_at:,} rows" if progress.resumed_at else ""
+    print(f"Wrote {out} at {progress.rate:,.0f} rows/s with {_kernels(thread_count(threads))}{resumed}.")
+
+
+def inspect(pack: PackPath, as_json: AsJson = False) -> None:
+    """Show what a pack holds."""
+    report = gramlet.inspect(pack)
+    if as_json:
+        print(json.dumps(report, indent=1))
+        return
+    print_table(
+        ("table", "rows", "width", "bits", "effort", "size", "error"),
+        (
+            (*_shape(t), str(t["bits"]), t["effort"], format_bytes(t["bytes"]), f"{t['error']:.4f}")
+            for t in report["tables"]
+        ),
+    )
+    source = report["source"] + (f" at {report['revision']}" if report["revision"] else "")
+    before, after = report["source_bytes"], report["bytes"]
+    print(f"From {source}: {format_bytes(before)} to {format_bytes(after)}, {before / after:.1f}x smaller.")
+
+
+def verify(pack: PackPath) -> None:
+    """Check every byte of a pack against its checksums."""
+    with meter("verifying") as progress:
+        gramlet.verify(pack, progress=progress)
+    print(f"{pack} is whole.")
+
+
+def decompress(
+    pack: PackPath,
+    out: Annotated[Path, Argument(help="A .safetensors file, or a folder for one file per table.")],
+    threads: Threads = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a pack's tables with the source's own names, types and scales."""
+    with meter("decompressing") as progress:
+        gramlet.decompress(pack, out, threads=threads, overwrite=overwrite, progress=progress)
+    print(f"Wrote {out}.")
+
+
+def _shape(table: dict[str, Any]) -> tuple[str, str, str]:
+    return table["name"], f"{table['rows']:,}", str(table["width"])
+
+
+def _kernels(threads: int) -> str:
+    return f"{gramlet.isa()} kernels on {threads} thread{'s' * (threads > 1)}"

@@ -1,0 +1,1 @@
+"""The jobs that join checkpoints, codecs and packs."""

@@ -1,0 +1,179 @@
+"""Source tables to a pack, one block at a time."""
+
+import hashlib
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from gramlet._checkpoints.discovery import find_tables
+from gramlet._checkpoints.matrix import Matrix, Piece
+from gramlet._checkpoints.tensors import Checkpoint
+from gramlet._codecs.catalogue import check_settings, choose_code
+from gramlet._codecs.program import MAX_WIDTH, MIN_WIDTH, Means, Program, Search
+from gramlet._convert.centring import choose_means
+from gramlet._convert.sampling import take_sample
+from gramlet._errors import GramletError
+from gramlet._kernels import cpu
+from gramlet._pack import manifest, parts, writer
+from gramlet._pack.pack import Location, Pack, Progress
+
+READ_AHEAD = 3  # blocks
+
+
+@dataclass(frozen=True)
+class _Job:
+    matrix: Matrix
+    entry: manifest.TableEntry
+    means: Means
+
+
+def compress(
+    source: Location,
+    out: Location,
+    *,
+    bits: int = 2,
+    effort: str = "default",
+    tensor: str | Sequence[str] | None = None,
+    threads: int | None = None,
+    revision: str | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> Pack:
+    """Compress the n-gram tables of `source` into the folder `out`, and open the result.
+
+    Called again after any interruption, it resumes and writes the same bytes.
+
+    Args:
+        source: a checkpoint folder, a .safetensors or .npy file, or a Hub id.
+        bits: per value, 1 to 4.
+        effort: "fast", "default" or "best". It changes time and error, not size.
+        tensor: the matrices to compress, in place of the tables that are recognised.
+        threads: for encoding; by default, one for each core.
+        revision: a branch, tag or commit, for a Hub id.
+        overwrite: replace the pack in `out`, once the new one is whole.
+        progress: called with the rows done and the rows in all.
+    """
+    check_settings(bits, effort)
+    cpu.isa()
+    encoders, folder = cpu.thread_count(threads), Path(out)
+    checkpoint = Checkpoint(source, revision)
+    matrices = source_tables(checkpoint, tensor)
+    codes = [choose_code(bits, effort, matrix.width) for matrix in matrices]
+    needed = sum(
+        m.rows * program.record_bytes(m.width) for m, (program, _) in zip(matrices, codes, strict=True)
+    )
+    writer.check_destination(folder, needed, overwrite)
+
+    versions = _versions(checkpoint, matrices)
+    jobs = [_prepare(index, matrix, effort, *codes[index]) for index, matrix in enumerate(matrices)]
+    draft = manifest.Manifest(
+        checkpoint.store.location, checkpoint.store.revision, tuple(j.entry for j in jobs)
+    )
+    pack = writer.PackWriter(folder, draft, versions)
+    with pack.session(overwrite):
+        _encode_missing_blocks(pack, jobs, encoders, progress or (lambda done, total: None))
+        if _versions(checkpoint, matrices) != versions:
+            raise GramletError(f"{checkpoint} changed while it was being compressed")
+        pack.finish()
+    return Pack(folder, threads)
+
+
+def source_tables(checkpoint: Checkpoint, tensor: str | Sequence[str] | None) -> list[Matrix]:
+    matrices = find_tables(checkpoint, [tensor] if isinstance(tensor, str) else tensor or ())
+    for matrix in matrices:
+        if not (MIN_WIDTH <= matrix.width <= MAX_WIDTH and 1 <= matrix.rows <= manifest.MAX_ROWS):
+            raise GramletError(
+                f"{matrix.name} has {matrix.rows:,} rows of width {matrix.width:,}; a table needs "
+                f"1 to {manifest.MAX_ROWS:,} rows of width {MIN_WIDTH} to {MAX_WIDTH:,}"
+            )
+    return matrices
+
+
+def _versions(checkpoint: Checkpoint, matrices: list[Matrix]) -> dict[str, str]:
+    files = {tensor.file for matrix in matrices for tensor in matrix.tensors}
+    return {file: checkpoint.store.version(file) for file in sorted(files)}
+
+
+def _prepare(index: int, matrix: Matrix, effort: str, program: Program, search: Search) -> _Job:
+    sample = take_sample(matrix)
+    means = choose_means(matrix, sample)
+    means_file = means and manifest.MeansFile(
+        writer.means_name(index), manifest.crc32(parts.dump_means(means.vectors)), means.starts
+    )
+    block_rows = parts.rows_per_block(matrix.width)
+    part_rows = parts.rows_per_part(program.record_bytes(matrix.width))
+    identity = hashlib.sha256(
+        repr((matrix.name, matrix.rows, program, search, means_file, block_rows)).encode()
+    )
+    identity.update(sample.rows)
+    entry = manifest.TableEntry(
+        name=matrix.name,
+        id=identity.hexdigest()[:16],
+        rows=matrix.rows,
+        width=matrix.width,
+        codec="cp",
+        program=program,
+        effort=effort,
+        search=search,
+        error=0.0,
+        means=means_file,
+        block_rows=block_rows,
+        part_rows=part_rows,
+        parts=tuple(
+            manifest.Part(writer.part_name(index, n), "") for n in range(-(-matrix.rows // part_rows))
+        ),
+        origin=manifest.Origin(
+            family=matrix.family,
+            multipliers=matrix.hash.multipliers if matrix.hash else (),
+            head_sizes=matrix.hash.head_sizes if matrix.hash else (),
+            stored_bytes=matrix.stored_bytes,
+            tensors=tuple(_source_tensor(piece) for piece in matrix.pieces),
+        ),
+    )
+    return _Job(matrix, entry, means or Means.zero(matrix.width))
+
+
+def _source_tensor(piece: Piece) -> manifest.SourceTensor:
+    scale = piece.scale
+    stored_scale = scale and manifest.SourceScale(
+        scale.tensor.name, scale.tensor.dtype, scale.tensor.shape, scale.block, scale.single
+    )
+    return manifest.SourceTensor(piece.tensor.name, piece.tensor.dtype, piece.rows, stored_scale)
+
+
+def _encode_missing_blocks(
+    pack: writer.PackWriter, jobs: list[_Job], threads: int, progress: Progress
+) -> None:
+    total = sum(job.entry.rows for job in jobs)
+    done = sum(len(jobs[index].entry.block_range(block)) for index, block in pack.written)
+    progress(done, total)
+    for index, job in enumerate(jobs):
+        entry = job.entry
+        if entry.means:
+            pack.write_file(entry.means.file, parts.dump_means(job.means.vectors))
+        missing = [block for block in range(entry.blocks) if (index, block) not in pack.written]
+        for block, rows in zip(
+            missing, _read_ahead(job.matrix, map(entry.block_range, missing)), strict=True
+        ):
+            first_row = entry.block_range(block).start
+            pack.write_block(
+                index, block, cpu.encode(entry.program, entry.search, job.means, rows, first_row, threads)
+            )
+            done += len(rows)
+            progress(done, total)
+
+
+def _read_ahead(matrix: Matrix, blocks: Iterable[range]) -> Iterator[np.ndarray]:
+    """Fetch and widen the next few blocks while this one is encoded."""
+    with ThreadPoolExecutor(READ_AHEAD) as pool:
+        queue: deque[Future[np.ndarray]] = deque()
+        for rows in blocks:
+            queue.append(pool.submit(matrix.read, rows.start, rows.stop))
+            if len(queue) > READ_AHEAD:
+                yield queue.popleft().result()
+        while queue:
+            yield queue.popleft().result()

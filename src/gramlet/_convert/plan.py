@@ -1,0 +1,94 @@
+"""What each format would cost, measured on a sample of the user's own rows."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from gramlet._checkpoints.matrix import Matrix
+from gramlet._checkpoints.tensors import Checkpoint
+from gramlet._codecs.catalogue import choose_code
+from gramlet._codecs.program import Means
+from gramlet._convert.centring import choose_means
+from gramlet._convert.compress import source_tables
+from gramlet._convert.premise import examine
+from gramlet._convert.sampling import Sample, take_sample
+from gramlet._kernels import cpu
+from gramlet._pack.pack import Location
+
+FORMATS = ((1, "default"), (2, "fast"), (2, "default"), (2, "best"), (3, "default"), (4, "default"))
+TRIAL_VALUES = 2**19  # encoded for each format, over all tables
+ROWS_PER_THREAD = 64  # at least, so that every lane of every thread is timed at work
+
+
+def plan(
+    source: Location,
+    *,
+    tensor: str | Sequence[str] | None = None,
+    threads: int | None = None,
+    revision: str | None = None,
+) -> dict[str, Any]:
+    """Size, error and encoding time for each format, and how Gaussian the rows are, as plain data.
+
+    Reads up to 32 MB of each table and writes nothing. The arguments are those of `compress`.
+    """
+    threads, isa = cpu.thread_count(threads), cpu.isa()
+    checkpoint = Checkpoint(source, revision)
+    matrices = source_tables(checkpoint, tensor)
+    tables, totals = [], np.zeros((len(FORMATS), 4))
+    for matrix in matrices:
+        sample = take_sample(matrix)
+        means = choose_means(matrix, sample)
+        premise = examine(sample.rows, (means or Means.zero(matrix.width)).of(sample.ids))
+        tables.append(
+            {
+                "name": matrix.name,
+                "family": matrix.family,
+                "rows": matrix.rows,
+                "width": matrix.width,
+                "source_dtype": matrix.pieces[0].tensor.dtype,
+                "source_bytes": matrix.stored_bytes,
+                "means": len(means.starts) if means else 0,
+                "zero_rows": float(1 - sample.rows.any(axis=1).mean()),
+                "premise": premise and asdict(premise),
+            }
+        )
+        count = max(TRIAL_VALUES // len(matrices) // matrix.width, ROWS_PER_THREAD * threads)
+        totals += [_trial(matrix, sample, means, count, bits, effort, threads) for bits, effort in FORMATS]
+    formats = [
+        {
+            "bits": bits,
+            "effort": effort,
+            "bytes": int(size),
+            "error": error / energy if energy else None,
+            "seconds": seconds,
+        }
+        for (bits, effort), (size, seconds, error, energy) in zip(FORMATS, totals.tolist(), strict=True)
+    ]
+    return {
+        "source": checkpoint.store.location,
+        "revision": checkpoint.store.revision,
+        "source_bytes": sum(matrix.stored_bytes for matrix in matrices),
+        "isa": isa,
+        "threads": threads,
+        "tables": tables,
+        "formats": formats,
+    }
+
+
+def _trial(
+    matrix: Matrix, sample: Sample, means: Means | None, count: int, bits: int, effort: str, threads: int
+) -> tuple[float, float, float, float]:
+    """Bytes, seconds, squared error and energy, each scaled up to the whole table."""
+    picks = slice(None, None, max(1, len(sample.ids) // count))
+    ids, rows = sample.ids[picks], sample.rows[picks]
+    size = means.vectors.nbytes if means else 0
+    means = means or Means.zero(matrix.width)
+    renumbered = Means(tuple(np.searchsorted(ids, means.starts).tolist()), means.vectors)
+    program, search = choose_code(bits, effort, matrix.width)
+    started = time.perf_counter()
+    encoded = cpu.encode(program, search, renumbered, rows, threads=threads)
+    measured = np.array([time.perf_counter() - started, encoded.squared_error, encoded.energy])
+    return (size + matrix.rows * program.record_bytes(matrix.width), *(measured * matrix.rows / len(rows)))

@@ -1,0 +1,31 @@
+"""Telling Hub ids from paths, and reporting the Hub's failures."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gramlet._errors import GramletError
+
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+@contextmanager
+def hub_errors(context: str) -> Iterator[None]:
+    from huggingface_hub.utils import httpx
+
+    try:
+        yield
+    except (httpx.HTTPError, OSError, ValueError) as error:
+        raise GramletError(f"{context}: {' '.join(str(error).split())}") from error
+
+
+def is_hub_id(source: str | os.PathLike[str]) -> bool:
+    """A local path always wins, and a mistyped one is not sent to the Hub where that can be told."""
+    return (
+        isinstance(source, str)
+        and HUB_ID.fullmatch(source) is not None
+        and not source.lower().endswith((".safetensors", ".npy"))
+        and not Path(source).exists()
+    )

@@ -1,0 +1,73 @@
+"""Check the ids and the output of a lookup, NumPy or torch, and give the kernel their addresses.
+
+This runs for every generated token, so the common case does a few attribute reads and no conversions.
+"""
+
+import sys
+from functools import cache
+from typing import Any
+
+import numpy as np
+from ml_dtypes import bfloat16
+
+from gramlet._errors import GramletError
+from gramlet._kernels.cpu import BFLOAT16, FLOAT16, FLOAT32
+
+NUMPY_OUTPUTS = {np.dtype(np.float32): FLOAT32, np.dtype(np.float16): FLOAT16, np.dtype(bfloat16): BFLOAT16}
+
+
+@cache
+def _torch_types() -> tuple[dict[Any, bool], dict[Any, int]]:
+    torch = sys.modules["torch"]
+    outputs = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
+    return {torch.int64: True, torch.int32: False}, outputs
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")  # whoever holds a tensor has imported it
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def checked_ids(ids: Any) -> tuple[Any, int, int, bool]:
+    """Contiguous ids of the same library, to be kept alive; their address, count, and whether they are int64."""
+    if is_tensor(ids):
+        if not ids.is_cpu:
+            raise GramletError(f"the table is on the CPU, but the ids are on {ids.device}")
+        wide = _torch_types()[0].get(ids.dtype)
+        if wide is None:
+            if ids.is_floating_point() or ids.is_complex() or ids.dtype is sys.modules["torch"].bool:
+                raise GramletError(f"row ids must be integers, not {ids.dtype}")
+            ids, wide = ids.long(), True
+        ids = ids.contiguous()
+        return ids, ids.data_ptr(), ids.numel(), wide
+    ids = np.asarray(ids)
+    if ids.dtype.kind not in "iu" and ids.size:
+        raise GramletError(f"row ids must be integers of at most 64 bits, not {ids.dtype}")
+    wide = ids.dtype != np.int32
+    ids = np.require(ids, np.int64 if wide else np.int32, "CA")
+    return ids, ids.ctypes.data, ids.size, wide
+
+
+def new_rows(ids: Any, width: int) -> Any:
+    if is_tensor(ids):
+        return ids.new_empty((*ids.shape, width), dtype=sys.modules["torch"].float32)
+    return np.empty((*ids.shape, width), np.float32)
+
+
+def checked_output(out: Any, shape: tuple[int, ...]) -> tuple[int, int]:
+    """The kernel's code for the type of `out`, and its address."""
+    if is_tensor(out):
+        output = _torch_types()[1].get(out.dtype)
+        if output is not None and out.shape == shape and out.is_cpu and out.is_contiguous():
+            if out.requires_grad:
+                raise GramletError("out must not require gradients")
+            return output, out.data_ptr()
+    elif (
+        isinstance(out, np.ndarray) and out.dtype in NUMPY_OUTPUTS and out.shape == shape and out.flags.carray
+    ):
+        return NUMPY_OUTPUTS[out.dtype], out.ctypes.data
+    given = f"{out.dtype} {list(out.shape)}" if hasattr(out, "dtype") else type(out).__name__
+    raise GramletError(
+        "out must be a contiguous, writable CPU array of float32, float16 or bfloat16 "
+        f"and shape {list(shape)}; it is {given}"
+    )

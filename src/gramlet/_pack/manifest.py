@@ -1,0 +1,173 @@
+"""manifest.json: what a pack holds, how to decode it, and where it came from."""
+
+import json
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from gramlet._codecs.program import MAX_WIDTH, MIN_WIDTH, Program, Search
+from gramlet._errors import GramletError
+
+FORMAT, VERSION = "gramlet-pack", 1
+MANIFEST = "manifest.json"
+STAGING = "unfinished"  # the subfolder in which a pack is built
+MAX_MANIFEST_BYTES = 2**28
+MAX_ROWS = 2**40
+
+Rows = Annotated[int, msgspec.Meta(ge=1, le=MAX_ROWS)]
+FileName = Annotated[str, msgspec.Meta(pattern=r"^[\w-][\w.-]*\.safetensors\Z")]  # never a path
+
+
+@dataclass(frozen=True)
+class Part:
+    file: FileName
+    crc32: str  # eight hex digits for each block
+
+    def checksum(self, block: int) -> str:
+        return self.crc32[8 * block : 8 * block + 8]
+
+
+@dataclass(frozen=True)
+class MeansFile:
+    file: FileName
+    crc32: str
+    starts: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class SourceScale:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    block: tuple[int, int]
+    single: float | None
+
+
+@dataclass(frozen=True)
+class SourceTensor:
+    name: str
+    dtype: str
+    rows: int
+    scale: SourceScale | None
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Enough to match a table to a checkpoint, and to write it back in the checkpoint's layout."""
+
+    family: str | None
+    multipliers: tuple[int, ...]  # of the hash; empty where the source did not give them
+    head_sizes: tuple[int, ...]
+    stored_bytes: int
+    tensors: tuple[SourceTensor, ...]
+
+
+@dataclass(frozen=True)
+class TableEntry:
+    name: str
+    id: str  # ties part files to this entry
+    rows: Rows
+    width: Annotated[int, msgspec.Meta(ge=MIN_WIDTH, le=MAX_WIDTH)]
+    codec: Literal["cp"]
+    program: Program
+    effort: str
+    search: Search
+    error: float  # Σ‖x − x̂‖² / Σ‖x‖² over all rows
+    means: MeansFile | None
+    block_rows: Rows  # under one checksum
+    part_rows: Rows
+    parts: tuple[Part, ...]
+    origin: Origin
+
+    def __post_init__(self) -> None:
+        if self.part_rows.bit_count() != 1 or self.part_rows % self.block_rows:
+            raise ValueError("part_rows is not a power of two and a multiple of block_rows")
+        if len(self.parts) != -(-self.rows // self.part_rows):
+            raise ValueError(f"{len(self.parts)} parts cannot hold {self.rows:,} rows")
+        if self.program.window_bits > self.program.bits * self.width:
+            raise ValueError("the window is longer than a row")
+        if self.means and self.means.starts != (
+            0,
+            *sorted({s for s in self.means.starts if 0 < s < self.rows}),
+        ):
+            raise ValueError("the starts of the means do not rise from 0")
+
+    @property
+    def record_bytes(self) -> int:
+        return self.program.record_bytes(self.width)
+
+    @property
+    def packed_bytes(self) -> int:
+        return self.rows * self.record_bytes + (4 * self.width * len(self.means.starts) if self.means else 0)
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.rows // self.block_rows)
+
+    def block_range(self, block: int) -> range:
+        return range(self.rows)[block * self.block_rows : (block + 1) * self.block_rows]
+
+    def part_range(self, part: int) -> range:
+        return range(self.rows)[part * self.part_rows : (part + 1) * self.part_rows]
+
+    def locate(self, block: int) -> tuple[int, int]:
+        """The part that holds a block, and the block's place in it."""
+        return divmod(block, self.part_rows // self.block_rows)
+
+    @property
+    def files(self) -> list[str]:
+        return [part.file for part in self.parts] + ([self.means.file] if self.means else [])
+
+
+@dataclass(frozen=True)
+class Manifest:
+    source: str  # a Hub id, or the name of a local file or folder
+    revision: str | None
+    tables: tuple[TableEntry, ...]
+
+    @property
+    def files(self) -> list[str]:
+        return [file for table in self.tables for file in table.files]
+
+
+def crc32(data: Any) -> str:
+    return f"{zlib.crc32(data):08x}"
+
+
+def dump_manifest(manifest: Manifest) -> bytes:
+    body = {"format": FORMAT, "version": VERSION, **msgspec.to_builtins(manifest)}
+    return json.dumps(body | {"crc32": _checksum(body)}, indent=1).encode() + b"\n"
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        if (folder / STAGING).is_dir():
+            raise GramletError(f"{folder} is an unfinished pack: run the same compress command to finish it")
+        raise GramletError(f"{folder} is not a pack: it has no {MANIFEST}")
+    if path.stat().st_size > MAX_MANIFEST_BYTES:
+        raise GramletError(f"{path} is damaged: it is larger than the limit of {MAX_MANIFEST_BYTES:,} bytes")
+    try:
+        body = json.loads(path.read_bytes())
+        match body:
+            case {"format": str(name), "version": int(version)} if name == FORMAT and version >= 1:
+                if version > VERSION:
+                    raise GramletError(
+                        f"{folder} has the newer format version {version}, and this gramlet reads "
+                        f"up to {VERSION}: upgrade gramlet"
+                    )
+            case _:
+                raise GramletError(f"{path} is not the manifest of a gramlet pack")
+        if body.pop("crc32", None) != _checksum(body):
+            raise ValueError("its checksum does not match")
+        return msgspec.convert(body, Manifest)
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise GramletError(f"{path} is damaged: {error}") from error
+
+
+def _checksum(body: dict[str, Any]) -> str:
+    """Of a canonical form, so that other line ends or indentation are no damage."""
+    return crc32(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())

@@ -1,0 +1,107 @@
+"""Opening, describing and checking a whole pack."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from gramlet._errors import GramletError, UnknownTableError
+from gramlet._hub import hub_errors, is_hub_id
+from gramlet._kernels import cpu
+from gramlet._pack import parts
+from gramlet._pack.manifest import MANIFEST, Manifest, TableEntry, read_manifest
+from gramlet._pack.table import Table
+
+Location = str | os.PathLike[str]
+Progress = Callable[[int, int], object]  # rows done, rows in all
+
+
+class Pack(Mapping[str, Table]):
+    """The tables of a pack, by name. `path` is its folder."""
+
+    def __init__(self, folder: Path, threads: int | None = None) -> None:
+        self.path = folder.absolute()
+        self._manifest = read_manifest(folder)
+        threads = cpu.thread_count(threads)
+        self._tables = {entry.name: Table(self.path, entry, threads) for entry in self._manifest.tables}
+
+    def __getitem__(self, name: str) -> Table:
+        if name not in self._tables:
+            raise UnknownTableError(f"{self.path} has no table {name}; it has {', '.join(self)}")
+        return self._tables[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tables)
+
+    def __len__(self) -> int:
+        return len(self._tables)
+
+    def __repr__(self) -> str:
+        return f"Pack({str(self.path)!r}, tables={list(self)})"
+
+
+def open_pack(path: Location, threads: int | None = None) -> Pack:
+    """Map a pack, from a folder or a Hub id, without reading its rows.
+
+    A large lookup uses up to `threads` threads; by default, one for each core.
+    """
+    return Pack(locate(path), threads)
+
+
+def inspect(pack: Location) -> dict[str, Any]:
+    """What a pack holds, as plain data. Of a pack on the Hub, only the manifest is fetched."""
+    folder = locate(pack, manifest_only=True)
+    return describe(read_manifest(folder) if is_hub_id(pack) else Pack(folder)._manifest)
+
+
+def verify(pack: Location, *, progress: Progress | None = None) -> None:
+    """Read every byte of a pack, and raise if any differs from what was written."""
+    opened = open_pack(pack)
+    done, total = 0, sum(table.rows for table in opened.values())
+    for entry in opened._manifest.tables:
+        for block in range(entry.blocks):
+            done += len(parts.read_block(opened.path, entry, block))
+            if progress:
+                progress(done, total)
+
+
+def locate(pack: Location, manifest_only: bool = False) -> Path:
+    if not is_hub_id(pack):
+        if not Path(pack).is_dir():
+            raise GramletError(f"{pack} is not a pack: there is no such folder")
+        return Path(pack)
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    with hub_errors(f"{pack} is neither a local folder nor a pack on the Hub that can be reached"):
+        folder = Path(hf_hub_download(str(pack), MANIFEST)).parent  # named after its commit
+        if not manifest_only:
+            snapshot_download(str(pack), revision=folder.name, allow_patterns=read_manifest(folder).files)
+    return folder
+
+
+def describe(manifest: Manifest) -> dict[str, Any]:
+    tables = [_describe_table(entry) for entry in manifest.tables]
+    return {
+        "source": manifest.source,
+        "revision": manifest.revision,
+        "source_bytes": sum(table["source_bytes"] for table in tables),
+        "bytes": sum(table["bytes"] for table in tables),
+        "tables": tables,
+    }
+
+
+def _describe_table(entry: TableEntry) -> dict[str, Any]:
+    return {
+        "name": entry.name,
+        "family": entry.origin.family,
+        "rows": entry.rows,
+        "width": entry.width,
+        "codec": entry.codec,
+        "bits": entry.program.bits,
+        "effort": entry.effort,
+        "means": len(entry.means.starts) if entry.means else 0,
+        "error": entry.error,
+        "source_dtype": entry.origin.tensors[0].dtype,
+        "source_bytes": entry.origin.stored_bytes,
+        "bytes": entry.packed_bytes,
+    }

@@ -1,0 +1,96 @@
+"""The safetensors files of one table: parts of records, and the means."""
+
+import mmap
+from pathlib import Path
+
+import numpy as np
+
+from gramlet._codecs.program import Means
+from gramlet._errors import GramletError
+from gramlet._files import Layout, TensorSpec, safetensors_layout
+from gramlet._pack.manifest import TableEntry, crc32
+
+MAX_PART_BYTES = 5 * 10**9 - 4096  # with room for the header
+BLOCK_VALUES = 2**23  # the unit of checksums and of resuming: 32 MB as float32
+
+
+def rows_per_block(width: int) -> int:
+    return _power_of_two_up_to(BLOCK_VALUES // width)
+
+
+def rows_per_part(record_bytes: int) -> int:
+    return _power_of_two_up_to(MAX_PART_BYTES // record_bytes)
+
+
+def _power_of_two_up_to(limit: int) -> int:
+    return 1 << (limit.bit_length() - 1)
+
+
+def part_layout(table: TableEntry, part: int) -> Layout:
+    rows = table.part_range(part)
+    records = TensorSpec("U8", (len(rows), table.record_bytes), 1)
+    return safetensors_layout({"records": records}, {"table": table.id, "first_row": str(rows.start)})
+
+
+def block_offset(table: TableEntry, block: int) -> tuple[str, int]:
+    """The file that holds a block, and where."""
+    part, place = table.locate(block)
+    start = part_layout(table, part).offsets["records"]
+    return table.parts[part].file, start + place * table.block_rows * table.record_bytes
+
+
+def map_part(folder: Path, table: TableEntry, part: int) -> np.ndarray:
+    """Records [rows, record bytes], backed by the file. Reads the header alone."""
+    path, layout = _existing(folder, table.parts[part].file), part_layout(table, part)
+    if (size := path.stat().st_size) != layout.size:
+        fault = "truncated" if size < layout.size else "too long"
+        raise GramletError(f"the pack is damaged: {path} is {fault}, with {size:,} bytes for {layout.size:,}")
+    with path.open("rb") as stream:
+        mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    mapping.madvise(mmap.MADV_RANDOM)  # read-ahead would fetch thousands of rows for each one wanted
+    if mapping[: len(layout.header)] != layout.header:
+        raise GramletError(f"the pack is damaged: {path} has the header of another part, or a broken one")
+    return np.frombuffer(mapping, np.uint8, offset=len(layout.header)).reshape(-1, table.record_bytes)
+
+
+def read_unchecked(folder: Path, table: TableEntry, block: int) -> bytes:
+    file, offset = block_offset(table, block)
+    with _existing(folder, file).open("rb") as stream:
+        stream.seek(offset)
+        return stream.read(len(table.block_range(block)) * table.record_bytes)
+
+
+def read_block(folder: Path, table: TableEntry, block: int) -> np.ndarray:
+    """Records [rows, record bytes] that match their checksum."""
+    data, rows = read_unchecked(folder, table, block), table.block_range(block)
+    part, place = table.locate(block)
+    if crc32(data) != table.parts[part].checksum(place):
+        raise GramletError(
+            f"the pack is damaged: rows {rows[0]:,} to {rows[-1]:,} of {table.name} fail their checksum "
+            f"in {folder / table.parts[part].file}"
+        )
+    return np.frombuffer(data, np.uint8).reshape(len(rows), table.record_bytes)
+
+
+def dump_means(vectors: np.ndarray) -> bytes:
+    return _means_layout(vectors.shape).header + vectors.astype("<f4").tobytes()
+
+
+def read_means(folder: Path, table: TableEntry) -> Means:
+    if table.means is None:
+        return Means.zero(table.width)
+    path, shape = _existing(folder, table.means.file), (len(table.means.starts), table.width)
+    layout = _means_layout(shape)
+    if path.stat().st_size != layout.size or crc32(data := path.read_bytes()) != table.means.crc32:
+        raise GramletError(f"the pack is damaged: {path} fails its checksum")
+    return Means(table.means.starts, np.frombuffer(data, "<f4", offset=len(layout.header)).reshape(shape))
+
+
+def _means_layout(shape: tuple[int, ...]) -> Layout:
+    return safetensors_layout({"means": TensorSpec("F32", shape, 4)}, {})
+
+
+def _existing(folder: Path, file: str) -> Path:
+    if not (folder / file).is_file():
+        raise GramletError(f"the pack is damaged: {folder / file} is missing")
+    return folder / file

@@ -1,0 +1,178 @@
+"""Builds a pack so that a crash at any moment loses at most one block.
+
+Everything is written under OUT/unfinished, with a journal line for each block. The manifest moves into OUT
+last, so an unfinished pack never opens and a pack that is being replaced stays whole until its successor is.
+"""
+
+import fcntl
+import json
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gramlet._errors import GramletError
+from gramlet._files import explain_full_disk, require_space, sync, write_at
+from gramlet._kernels.cpu import Encoded
+from gramlet._pack import parts
+from gramlet._pack.manifest import MANIFEST, STAGING, Manifest, Part, TableEntry, crc32, dump_manifest
+
+JOURNAL = "journal.jsonl"
+DATA_FILE = re.compile(r"table-\d+\.(part-\d+|means)\.safetensors")
+
+
+def part_name(table: int, part: int) -> str:
+    return f"table-{table:03}.part-{part:03}.safetensors"
+
+
+def means_name(table: int) -> str:
+    return f"table-{table:03}.means.safetensors"
+
+
+class Written(NamedTuple):
+    """A line of the journal."""
+
+    table: int
+    block: int
+    crc32: str
+    squared_error: float
+    energy: float
+
+
+def check_destination(out: Path, needed_bytes: int, overwrite: bool) -> None:
+    if out.exists() and not out.is_dir():
+        raise GramletError(f"{out} is a file, and a pack is a folder")
+    staging = out / STAGING
+    if (out / MANIFEST).exists():
+        if not overwrite:
+            raise GramletError(f"{out} already holds a pack: pass --overwrite to replace it")
+    elif out.exists() and not staging.is_dir() and not overwrite:
+        if others := sorted(p.name for p in out.iterdir() if p.name[0] != "." and p.name != "lost+found"):
+            raise GramletError(f"{out} already holds {others[0]}: name a new folder, or pass --overwrite")
+    allocated = sum(path.stat().st_blocks * 512 for path in staging.glob("*.safetensors"))
+    require_space(out, needed_bytes - allocated)
+
+
+class PackWriter:
+    """`draft` lacks only checksums and errors. `versions` identify the source's files, for resuming."""
+
+    def __init__(self, out: Path, draft: Manifest, versions: Mapping[str, str]) -> None:
+        self.out, self.staging, self.draft = out, out / STAGING, draft
+        self._job = {
+            "revision": draft.revision,
+            "settings": f"--bits {draft.tables[0].program.bits} --effort {draft.tables[0].effort}",
+            "source": dict(versions),
+            "tables": [table.id for table in draft.tables],
+        }
+        self.written: dict[tuple[int, int], Written] = {}
+
+    @contextmanager
+    def session(self, overwrite: bool) -> Iterator[None]:
+        """Take the folder, and pick up what an earlier run of the same job left in it."""
+        with explain_full_disk(self.out, "free some space, then run the same command to resume"):
+            self.out.mkdir(parents=True, exist_ok=True)
+            with _locked(self.out):
+                check_destination(self.out, 0, overwrite)  # again, now that no other run can finish
+                self._resume(overwrite)
+                yield
+
+    def write_file(self, name: str, data: bytes) -> None:
+        (self.staging / name).write_bytes(data)
+
+    def write_block(self, index: int, block: int, encoded: Encoded) -> None:
+        file, offset = parts.block_offset(self.draft.tables[index], block)
+        write_at(self.staging / file, offset, encoded.records)
+        entry = Written(index, block, crc32(encoded.records), encoded.squared_error, encoded.energy)
+        with (self.staging / JOURNAL).open("a") as journal:
+            journal.write(f"\n{json.dumps(entry)}")  # leading, so that a torn line cannot swallow the next
+        self.written[index, block] = entry
+
+    def finish(self) -> Manifest:
+        tables = tuple(self._finished(index, table) for index, table in enumerate(self.draft.tables))
+        manifest = replace(self.draft, tables=tables)
+        self.write_file(MANIFEST, dump_manifest(manifest))
+        for file in (*manifest.files, MANIFEST):
+            sync(self.staging / file)
+        (self.out / MANIFEST).unlink(missing_ok=True)
+        sync(self.out)
+        _remove_data_files(self.out)
+        for file in manifest.files:
+            (self.staging / file).replace(self.out / file)
+        sync(self.out)
+        (self.staging / MANIFEST).replace(self.out / MANIFEST)
+        sync(self.out)
+        (self.staging / JOURNAL).unlink()
+        with suppress(OSError):  # the user put something there
+            self.staging.rmdir()
+        return manifest
+
+    def _finished(self, index: int, table: TableEntry) -> TableEntry:
+        blocks = [self.written[index, block] for block in range(table.blocks)]
+        checksums = [""] * len(table.parts)
+        for entry in blocks:
+            checksums[table.locate(entry.block)[0]] += entry.crc32
+        energy = math.fsum(entry.energy for entry in blocks)
+        error = math.fsum(entry.squared_error for entry in blocks) / energy if energy else 0.0
+        filled = tuple(Part(part.file, crcs) for part, crcs in zip(table.parts, checksums, strict=True))
+        return replace(table, parts=filled, error=float(f"{error:.6g}"))
+
+    def _resume(self, overwrite: bool) -> None:
+        journal = self.staging / JOURNAL
+        job, *entries = list(_read_journal(journal)) or [None]
+        if job != self._job:
+            if isinstance(job, dict) and not overwrite:
+                raise GramletError(
+                    f"{self.out} holds an unfinished pack {self._difference(job)}, or pass --overwrite to start anew"
+                )
+            self.staging.mkdir(exist_ok=True)
+            _remove_data_files(self.staging)
+            journal.write_text(json.dumps(self._job))
+            entries = []
+        elif not (self.out / MANIFEST).exists():  # killed while moving files into place, perhaps
+            for file in self.draft.files:
+                if (self.out / file).exists() and not (self.staging / file).exists():
+                    (self.out / file).replace(self.staging / file)
+        for table in self.draft.tables:
+            for index, part in enumerate(table.parts):
+                write_at(self.staging / part.file, 0, parts.part_layout(table, index).header)
+        # After a power cut the journal may be ahead of the data, so trust only what reads back.
+        for entry in (Written(*fields) for fields in entries):
+            data = parts.read_unchecked(self.staging, self.draft.tables[entry.table], entry.block)
+            if crc32(data) == entry.crc32:
+                self.written[entry.table, entry.block] = entry
+
+    def _difference(self, job: dict[str, Any]) -> str:
+        if job.get("revision") not in (None, self._job["revision"]):
+            return f"of another revision: pass --revision {job['revision']} to resume it"
+        if job.get("settings") != self._job["settings"]:
+            return f"with other settings: pass {job.get('settings')} to resume it"
+        return "of other tables, or of source files that have changed since: restore them to resume it"
+
+
+def _read_journal(path: Path) -> Iterator[Any]:
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError):  # torn by a crash; its block is encoded again
+            yield json.loads(line)
+
+
+def _remove_data_files(folder: Path) -> None:
+    for path in folder.iterdir():
+        if DATA_FILE.fullmatch(path.name):
+            path.unlink()
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise GramletError(f"another process is writing {folder}") from None
+        yield
+    finally:
+        os.close(descriptor)
