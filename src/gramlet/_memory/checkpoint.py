@@ -25,7 +25,7 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 
 def save_decoder(model: Decoder, folder: Path) -> None:
     """Write the checkpoint's files. config.json comes last, so a folder that has one is whole."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, tensor in model.state_dict().items():
         names = _stored_names(model, name)
         tensors.update(zip(names, tensor.tensor_split(len(names)), strict=True))
