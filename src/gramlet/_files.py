@@ -42,7 +42,7 @@ def safetensors_layout(tensors: Mapping[str, TensorSpec], metadata: Mapping[str,
 
 
 def write_at(path: Path, offset: int, data: Any) -> None:
-    with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as stream:
+    with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as stream:
         stream.seek(offset)
         stream.write(data)
 

@@ -40,7 +40,7 @@ def find_tables(checkpoint: Checkpoint) -> list[Matrix]:
         hashed = layer_hash(config, layer_id) if configured else None
         if hashed and piece.rows != sum(hashed.head_sizes):
             raise GramletError(
-                f"{name} has {piece.rows:,} rows, but the heads in config.json have {sum(hashed.head_sizes):,}"
+                f"{name} has {piece.rows:,} rows, but the heads in its config have {sum(hashed.head_sizes):,}"
             )
         tables.append(Matrix(name, (piece,), "deepseek", hashed))
     return tables

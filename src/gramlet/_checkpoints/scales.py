@@ -31,9 +31,8 @@ class Scale:
         scales = self.tensor.read(int(covering[0]), int(covering[-1]) + 1).astype(np.float32)
         scales = scales[covering - covering[0]]
         if (bad := np.argwhere(~(np.isfinite(scales) & (scales >= 0)))).size:
-            raise GramletError(
-                f"{self.tensor.name} has the unusable scale {scales[tuple(bad[0])]} for row {start + bad[0][0]}"
-            )
+            value, row = scales[tuple(bad[0])], start + bad[0][0]
+            raise GramletError(f"{self.tensor.name} has the unusable scale {value} for row {row}")
         for index, column in enumerate(range(0, rows.shape[1], span)):
             rows[:, column : column + span] *= scales[:, index, None]
 
@@ -47,7 +46,7 @@ def read_scale(weight: Tensor, scale: Tensor, config: Config, block: Block | Non
         value = float(scale.read(0, 1).astype(np.float32).item())
         if not 0 < value < math.inf:
             raise GramletError(f"{scale.name} is {value}, an unusable scale")
-        return Scale(scale, (rows, width), value)
+        return Scale(scale, (max(rows, 1), width), value)
     grid = (*scale.shape, 1) if len(scale.shape) == 1 else scale.shape
     for height, span in [block] if block else _plausible_blocks(weight, grid, config):
         if grid == (-(-rows // height), -(-width // span)):

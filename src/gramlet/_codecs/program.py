@@ -1,4 +1,4 @@
-"""A program says what a row's bits mean. It is data, stored in each pack, so a better one is no new format."""
+"""A program says what a row's bits mean. Each pack stores its own, so a better one is no new format."""
 
 from dataclasses import dataclass
 

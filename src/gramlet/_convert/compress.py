@@ -101,15 +101,16 @@ def _versions(checkpoint: Checkpoint, matrices: list[Matrix]) -> dict[str, str]:
 def _prepare(index: int, matrix: Matrix, effort: str, program: Program, search: Search) -> _Job:
     sample = take_sample(matrix)
     means = choose_means(matrix, sample)
-    means_file = means and manifest.MeansFile(
-        writer.means_name(index), manifest.crc32(parts.dump_means(means.vectors)), means.starts
-    )
+    means_file = None
+    if means:
+        checksum = manifest.crc32(parts.dump_means(means.vectors))
+        means_file = manifest.MeansFile(writer.means_name(index), checksum, means.starts)
     block_rows = parts.rows_per_block(matrix.width)
     part_rows = parts.rows_per_part(program.record_bytes(matrix.width))
     identity = hashlib.sha256(
         repr((matrix.name, matrix.rows, program, search, means_file, block_rows)).encode()
     )
-    identity.update(sample.rows)
+    identity.update(sample.rows.data)
     entry = manifest.TableEntry(
         name=matrix.name,
         id=identity.hexdigest()[:16],
@@ -138,10 +139,12 @@ def _prepare(index: int, matrix: Matrix, effort: str, program: Program, search: 
 
 
 def _source_tensor(piece: Piece) -> manifest.SourceTensor:
-    scale = piece.scale
-    stored_scale = scale and manifest.SourceScale(
-        scale.tensor.name, scale.tensor.dtype, scale.tensor.shape, scale.block, scale.single
-    )
+    stored_scale = None
+    if scale := piece.scale:
+        stored = scale.tensor
+        stored_scale = manifest.SourceScale(
+            stored.name, stored.dtype, stored.shape, scale.block, scale.single
+        )
     return manifest.SourceTensor(piece.tensor.name, piece.tensor.dtype, piece.rows, stored_scale)
 
 

@@ -80,7 +80,7 @@ def plan(
 
 def _trial(
     matrix: Matrix, sample: Sample, means: Means | None, count: int, bits: int, effort: str, threads: int
-) -> tuple[float, float, float, float]:
+) -> tuple[float, ...]:
     """Bytes, seconds, squared error and energy, each scaled up to the whole table."""
     picks = slice(None, None, max(1, len(sample.ids) // count))
     ids, rows = sample.ids[picks], sample.rows[picks]

@@ -29,7 +29,7 @@ def is_tensor(value: object) -> bool:
 
 
 def checked_ids(ids: Any) -> tuple[Any, int, int, bool]:
-    """Contiguous ids of the same library, to be kept alive; their address, count, and whether they are int64."""
+    """Contiguous ids, to be kept alive; their address, their count, and whether they are int64."""
     if is_tensor(ids):
         if not ids.is_cpu:
             raise GramletError(f"the table is on the CPU, but the ids are on {ids.device}")
@@ -44,7 +44,7 @@ def checked_ids(ids: Any) -> tuple[Any, int, int, bool]:
     if ids.dtype.kind not in "iu" and ids.size:
         raise GramletError(f"row ids must be integers of at most 64 bits, not {ids.dtype}")
     wide = ids.dtype != np.int32
-    ids = np.require(ids, np.int64 if wide else np.int32, "CA")
+    ids = np.require(ids, np.int64 if wide else np.int32, ["C", "A"])
     return ids, ids.ctypes.data, ids.size, wide
 
 

@@ -18,6 +18,7 @@ MAX_MANIFEST_BYTES = 2**28
 MAX_ROWS = 2**40
 
 Rows = Annotated[int, msgspec.Meta(ge=1, le=MAX_ROWS)]
+StoredType = Annotated[str, msgspec.Meta(pattern=r"^(F64|F32|F16|BF16|F8_E4M3|F8_E5M2|F8_E8M0)\Z")]
 FileName = Annotated[str, msgspec.Meta(pattern=r"^[\w-][\w.-]*\.safetensors\Z")]  # never a path
 
 
@@ -40,17 +41,17 @@ class MeansFile:
 @dataclass(frozen=True)
 class SourceScale:
     name: str
-    dtype: str
+    dtype: StoredType
     shape: tuple[int, ...]
-    block: tuple[int, int]
+    block: tuple[Rows, Rows]
     single: float | None
 
 
 @dataclass(frozen=True)
 class SourceTensor:
     name: str
-    dtype: str
-    rows: int
+    dtype: StoredType
+    rows: Annotated[int, msgspec.Meta(ge=0)]
     scale: SourceScale | None
 
 
@@ -87,6 +88,8 @@ class TableEntry:
             raise ValueError("part_rows is not a power of two and a multiple of block_rows")
         if len(self.parts) != -(-self.rows // self.part_rows):
             raise ValueError(f"{len(self.parts)} parts cannot hold {self.rows:,} rows")
+        if sum(tensor.rows for tensor in self.origin.tensors) != self.rows:
+            raise ValueError("the source's tensors do not add up to the table")
         if self.program.window_bits > self.program.bits * self.width:
             raise ValueError("the window is longer than a row")
         if self.means and self.means.starts != (

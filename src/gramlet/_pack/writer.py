@@ -51,7 +51,8 @@ def check_destination(out: Path, needed_bytes: int, overwrite: bool) -> None:
         if not overwrite:
             raise GramletError(f"{out} already holds a pack: pass --overwrite to replace it")
     elif out.exists() and not staging.is_dir() and not overwrite:
-        if others := sorted(p.name for p in out.iterdir() if p.name[0] != "." and p.name != "lost+found"):
+        others = sorted(p.name for p in out.iterdir() if p.name[0] != "." and p.name != "lost+found")
+        if others:
             raise GramletError(f"{out} already holds {others[0]}: name a new folder, or pass --overwrite")
     allocated = sum(path.stat().st_blocks * 512 for path in staging.glob("*.safetensors"))
     require_space(out, needed_bytes - allocated)
@@ -126,7 +127,8 @@ class PackWriter:
         if job != self._job:
             if isinstance(job, dict) and not overwrite:
                 raise GramletError(
-                    f"{self.out} holds an unfinished pack {self._difference(job)}, or pass --overwrite to start anew"
+                    f"{self.out} holds an unfinished pack {self._difference(job)}, "
+                    "or pass --overwrite to start anew"
                 )
             self.staging.mkdir(exist_ok=True)
             _remove_data_files(self.staging)

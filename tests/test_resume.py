@@ -1,0 +1,211 @@
+"""Interruptions, full disks and existing folders."""
+
+import errno
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+from layouts import contents, every_row
+
+import gramlet
+from gramlet import GramletError
+from gramlet._pack import parts, writer
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture
+def source(tmp_path, rng, small_parts):
+    np.save(tmp_path / "t.npy", rng.normal(1, 1, (400, 64)))
+    return tmp_path / "t.npy"
+
+
+@pytest.fixture
+def expected(source, tmp_path):
+    return contents(gramlet.compress(source, tmp_path / "clean", effort="fast").path)
+
+
+def compress(source, **options):
+    return gramlet.compress(source, source.parent / "pack", **{"effort": "fast"} | options)
+
+
+def interrupt(source, after_rows, **options):
+    def progress(done, total):
+        if done >= after_rows:
+            raise Killed
+
+    with pytest.raises(Killed):
+        compress(source, progress=progress, **options)
+
+
+def test_threads_isa_and_block_size_do_not_change_the_rows(isa, source, expected, tmp_path, monkeypatch):
+    assert contents(compress(source, threads=3).path) == expected
+    monkeypatch.setattr(parts, "BLOCK_VALUES", 2**13)
+    assert np.array_equal(
+        every_row(compress(source, overwrite=True)["t"]), every_row(gramlet.open(tmp_path / "clean")["t"])
+    )
+
+
+@pytest.mark.parametrize("replacing", [False, True])
+def test_killed_before_any_change_to_the_disk(replacing, source, expected, tmp_path, monkeypatch):
+    """Each round dies one file operation later. A pack that opens is always whole, old or new."""
+    out, fuse = tmp_path / "pack", [-1]
+    old = contents(gramlet.compress(source, tmp_path / "old", bits=3).path)
+
+    def fused(operation):
+        def call(*arguments, **options):
+            fuse[0] -= 1
+            if fuse[0] == 0:
+                raise Killed
+            return operation(*arguments, **options)
+
+        return call
+
+    for owner, name in [(writer, "write_at"), (writer, "sync")] + [
+        (Path, name) for name in ("mkdir", "open", "replace", "unlink", "rmdir")
+    ]:
+        monkeypatch.setattr(owner, name, fused(getattr(owner, name)))
+    for step in itertools.count(1):
+        shutil.rmtree(out, ignore_errors=True)
+        if replacing:
+            shutil.copytree(tmp_path / "old", out)
+        fuse[0] = step
+        try:
+            compress(source, overwrite=replacing)
+            break
+        except Killed:
+            pass
+        finally:
+            fuse[0] = -1
+        visible = {name: data for name, data in contents(out).items() if "/" not in name}
+        if "manifest.json" in visible:
+            assert visible in (old, expected)
+        else:
+            with pytest.raises(GramletError, match=r"unfinished|not a pack"):
+                gramlet.open(out)
+        if visible != expected:
+            assert contents(compress(source, overwrite=replacing).path) == expected
+    assert step > 30
+
+
+def test_resuming_keeps_good_blocks_and_redoes_lost_ones(source, expected, tmp_path):
+    interrupt(source, after_rows=192)
+    staging = tmp_path / "pack" / "unfinished"
+    part = staging / "table-000.part-000.safetensors"
+    os.truncate(part, part.stat().st_size - 1)  # the journal got to the disk, the data did not
+    with (staging / "journal.jsonl").open("a") as journal:
+        journal.write('\n[0, 3, "1f')
+    seen = []
+    assert contents(compress(source, progress=lambda done, total: seen.append(done)).path) == expected
+    assert seen == [128, 192, 256, 320, 384, 400]
+
+
+def test_sigkill(tmp_path, rng):
+    np.save(tmp_path / "t.npy", rng.standard_normal((10_000, 4096), np.float32).astype(np.float16))
+    command = [
+        sys.executable,
+        "-m",
+        "gramlet",
+        "compress",
+        "t.npy",
+        "pack",
+        "--effort",
+        "fast",
+        "--bits",
+        "1",
+    ]
+    journal, deadline = tmp_path / "pack" / "unfinished" / "journal.jsonl", time.monotonic() + 120
+    with subprocess.Popen([*command, "--threads", "1"], cwd=tmp_path) as process:
+        while not (journal.exists() and "\n" in journal.read_text()):
+            assert process.poll() is None
+            assert time.monotonic() < deadline
+            time.sleep(0.002)
+        process.send_signal(signal.SIGKILL)
+    assert b"resuming after" in subprocess.check_output(command, cwd=tmp_path)
+    clean = gramlet.compress(tmp_path / "t.npy", tmp_path / "clean", bits=1, effort="fast")
+    assert contents(tmp_path / "pack") == contents(clean.path)
+
+
+def test_a_full_disk_is_named_and_resumed(source, expected, monkeypatch):
+    def write_half(path, offset, data, write=writer.write_at):
+        write(path, offset, data[: len(data) // 2] if offset > 2000 else data)
+        if offset > 2000:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(writer, "write_at", write_half)
+        with pytest.raises(GramletError, match=r"out of disk.*resume"):
+            compress(source)
+    assert contents(compress(source).path) == expected
+
+
+def test_too_little_disk_is_found_first(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda path, usage=shutil.disk_usage: usage(path)._replace(free=5000)
+    )
+    with pytest.raises(GramletError, match=r"too little disk.* 7.2 kB, and 5.0 kB are free"):
+        compress(source)
+    assert not (tmp_path / "pack").exists()
+
+
+def test_another_job_does_not_take_over_an_unfinished_pack(source, tmp_path):
+    interrupt(source, after_rows=64)
+    with pytest.raises(GramletError, match="pass --bits 2 --effort fast to resume"):
+        compress(source, bits=3)
+    os.utime(source, ns=(0, 0))
+    with pytest.raises(GramletError, match="changed since"):
+        compress(source)
+    gramlet.verify(compress(source, bits=3, overwrite=True).path)
+
+
+def test_a_source_that_changes_meanwhile_is_refused(source):
+    with pytest.raises(GramletError, match="changed while"):
+        compress(source, progress=lambda done, total: os.utime(source, ns=(0, 0)))
+
+
+def test_two_runs_cannot_share_a_folder(source):
+    with pytest.raises(GramletError, match="another process is writing"):
+        compress(source, progress=lambda done, total: compress(source))
+
+
+def test_nothing_is_overwritten_unasked(source, expected, tmp_path):
+    with pytest.raises(GramletError, match="already holds a pack"):
+        gramlet.compress(source, tmp_path / "clean", bits=1)
+    with pytest.raises(GramletError, match="name a new folder"):
+        gramlet.compress(source, tmp_path)
+    with pytest.raises(GramletError, match="is a file"):
+        gramlet.compress(source, source, overwrite=True)
+    assert contents(tmp_path / "clean") == expected
+
+    (tmp_path / "clean" / "README.md").write_text("mine")
+    gramlet.compress(source, tmp_path / "clean", bits=1, overwrite=True)
+    assert set(contents(tmp_path / "clean")) == {*expected, "README.md"} - {"table-000.part-001.safetensors"}
+
+
+def test_a_bad_row_outside_the_sample_is_named(tmp_path):
+    rows = np.lib.format.open_memmap(tmp_path / "t.npy", "w+", np.float16, (200_000, 64))
+    rows[3, 9] = np.inf
+    rows.flush()
+    with pytest.raises(GramletError, match=r"non-finite value \(inf .* in row 3, column 9"):
+        compress(tmp_path / "t.npy")
+
+
+def test_memory_does_not_grow_with_the_table(tmp_path, monkeypatch):
+    monkeypatch.setattr(parts, "BLOCK_VALUES", 2**18)
+    np.lib.format.open_memmap(tmp_path / "t.npy", "w+", np.float32, (200_000, 256)).flush()  # 205 MB, sparse
+    tracemalloc.start()
+    try:
+        compress(tmp_path / "t.npy", bits=1)
+        assert tracemalloc.get_traced_memory()[1] < 80e6  # the sample, twice
+    finally:
+        tracemalloc.stop()
