@@ -5,9 +5,11 @@ The names in `__all__` are the whole public interface; modules that begin with a
 
 from importlib.metadata import version
 
+from gramlet._convert.attach import attach
 from gramlet._convert.compress import compress
 from gramlet._convert.decompress import decompress
 from gramlet._convert.plan import plan
+from gramlet._engines.loading import load_model
 from gramlet._errors import GramletError
 from gramlet._kernels.cpu import isa
 from gramlet._pack.pack import Pack, inspect, verify
@@ -19,10 +21,12 @@ __all__ = [
     "GramletError",
     "Pack",
     "Table",
+    "attach",
     "compress",
     "decompress",
     "inspect",
     "isa",
+    "load_model",
     "open",
     "plan",
     "verify",

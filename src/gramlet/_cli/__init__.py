@@ -6,12 +6,20 @@ from typing import Annotated
 import typer
 
 import gramlet
-from gramlet._cli import demo, packs
+from gramlet._cli import attach, demo, packs
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (packs.plan, packs.compress, packs.inspect, packs.verify, packs.decompress, demo.demo):
+for command in (
+    packs.plan,
+    packs.compress,
+    packs.inspect,
+    packs.verify,
+    packs.decompress,
+    attach.attach,
+    demo.demo,
+):
     app.command()(command)
 
 

@@ -1,0 +1,1 @@
+"""Run models on packs, in the libraries that people already use."""

@@ -1,0 +1,164 @@
+"""Any supported checkpoint as a model whose tables are served from elsewhere. Imports torch when called."""
+
+import hashlib
+import importlib.util
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gramlet._checkpoints.stores import LocalStore
+from gramlet._checkpoints.tensors import Checkpoint
+from gramlet._convert.attach import Backbone, attached_pack, attached_tables, fetch, open_model, side_files
+from gramlet._convert.matching import check_match
+from gramlet._errors import GramletError
+from gramlet._files import explain_full_disk, require_space
+from gramlet._pack.pack import Location, open_pack
+from gramlet._pack.table import PLACEMENTS
+
+if TYPE_CHECKING:
+    from gramlet._memory.tables import Table
+
+
+def load_model(
+    checkpoint: Location,
+    pack: Location | None = None,
+    placement: str = "ram",
+    *,
+    dtype: Any = None,
+    device_map: Any = None,
+    threads: int | None = None,
+    revision: str | None = None,
+    trust_pack: bool = False,
+) -> Any:
+    """A model that reads its tables from a pack. The original tables are neither allocated nor downloaded.
+
+    Args:
+        checkpoint: a folder or a Hub id: a transformers model, one from `gramlet train`, or an attached one.
+        pack: a folder or a Hub id. Without it, an attached checkpoint uses its own pack, and any other
+            its original tables.
+        placement: "ram", or "disk" to read rows as they are needed.
+        dtype, device_map: of the backbone, as in transformers' `from_pretrained`.
+        threads: for large lookups; by default, one for each core.
+        revision: a branch, tag or commit, for a checkpoint on the Hub.
+        trust_pack: accept the pack although the checkpoint's rows are absent or unreadable.
+    """
+    _require_extra()
+    if placement not in PLACEMENTS:
+        raise GramletError(f"unknown placement {placement!r}: choose {' or '.join(PLACEMENTS)}")
+    source = open_model(checkpoint, revision)
+    if pack is None:
+        return _load(Backbone(source, ()), {}, placement, threads, dtype, device_map)
+    opened = open_pack(pack, threads)
+    backbone = Backbone(source, opened)
+    check_match(source, opened, trust_pack)
+    tables = {name: table.to(placement) for name, table in opened.items()}
+    return _load(backbone, tables, placement, threads, dtype, device_map)
+
+
+def load_with_tables(
+    checkpoint: Location,
+    tables: Mapping[str, "Table"],
+    *,
+    dtype: Any = None,
+    device_map: Any = None,
+    revision: str | None = None,
+) -> Any:
+    """The model, with `tables` in place of those that `find_tables` names so. Only shapes are checked."""
+    _require_extra()
+    return _load(Backbone(open_model(checkpoint, revision), tables), tables, "ram", None, dtype, device_map)
+
+
+def load_tokenizer(checkpoint: Location, *, revision: str | None = None) -> Any:
+    """The transformers tokenizer of any checkpoint that `load_model` takes."""
+    _require_extra()
+    from gramlet._engines.transformers_models import read_tokenizer
+
+    source = open_model(checkpoint, revision)
+    return read_tokenizer(source, _fetch_side_files(source))
+
+
+def _require_extra() -> None:
+    for package in ("torch", "transformers"):
+        if importlib.util.find_spec(package) is None:
+            raise GramletError(f'running a model needs {package}: pip install "gramlet[models]"')
+
+
+def _load(
+    backbone: Backbone,
+    tables: Mapping[str, "Table"],
+    placement: str,
+    threads: int | None,
+    dtype: Any,
+    device_map: Any,
+) -> Any:
+    from gramlet._memory.architecture import MODEL_TYPE
+
+    source = backbone.checkpoint
+    if attached := [name for name in attached_tables(source) if name not in tables]:
+        pack = attached_pack(source, threads)
+        tables = {**tables, **{name: pack[name].to(placement) for name in attached}}
+    folder = _fetch_side_files(source)
+    if source.config.get("model_type") == MODEL_TYPE:
+        return _load_decoder(backbone, folder, tables, dtype, device_map)
+    from gramlet._engines.transformers_models import load_pretrained, read_config
+
+    config = read_config(source, folder)  # an unknown model is refused before its weights are fetched
+    weights = {_weights_path(backbone, file): tensors for file, tensors in backbone.files.items()}
+    return load_pretrained(source, config, folder, weights, tables, dtype, device_map)
+
+
+def _load_decoder(
+    backbone: Backbone, folder: Path, tables: Mapping[str, "Table"], dtype: Any, device_map: Any
+) -> Any:
+    import torch
+
+    from gramlet._memory.checkpoint import CONFIG, TOKENIZER, WEIGHTS, load_decoder
+
+    source = backbone.checkpoint
+    dtype = (
+        torch.float32 if dtype in (None, "auto") else getattr(torch, str(dtype).removeprefix("torch."), None)
+    )
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise GramletError("dtype must be a floating-point type of torch, or its name")
+    try:
+        device = torch.device("cpu" if device_map is None else device_map)
+    except (RuntimeError, TypeError) as error:
+        raise GramletError(f"{source} runs on one device, and device_map is {device_map!r}") from error
+    file = WEIGHTS if WEIGHTS in backbone.files else min(backbone.files)  # attach renames it
+    weights = _weights_path(backbone, file)
+    if weights == folder / WEIGHTS:
+        return load_decoder(folder, tables).to(device, dtype)
+    with tempfile.TemporaryDirectory() as view:
+        for name, path in {CONFIG: folder / CONFIG, TOKENIZER: folder / TOKENIZER, WEIGHTS: weights}.items():
+            Path(view, name).symlink_to(path.absolute())
+        return load_decoder(view, tables).to(device, dtype)
+
+
+def _fetch_side_files(source: Checkpoint) -> Path:
+    for file in side_files(source):
+        fetch(source, file)
+    return fetch(source, "config.json").parent
+
+
+def _weights_path(backbone: Backbone, file: str) -> Path:
+    """A local file with this share of the backbone. Of a Hub file that has a table too, an excerpt."""
+    from huggingface_hub import cached_assets_path, try_to_load_from_cache
+
+    store = backbone.checkpoint.store
+    if isinstance(store, LocalStore) or backbone.is_whole(file):
+        return fetch(backbone.checkpoint, file)
+    if isinstance(downloaded := try_to_load_from_cache(store.location, file, revision=store.revision), str):
+        return Path(downloaded)
+    contents = hashlib.sha256(repr((file, [t.name for t in backbone.files[file]])).encode()).hexdigest()
+    folder = cached_assets_path("gramlet", store.location, str(store.revision))
+    excerpt = folder / f"{contents[:16]}.safetensors"
+    if not excerpt.exists():
+        require_space(folder, backbone.bytes_in(file))
+        with (
+            explain_full_disk(folder, "free some space, or point HF_HOME at another disk"),
+            tempfile.TemporaryDirectory(prefix="unfinished-", dir=folder) as scratch,
+        ):
+            backbone.extract(file, Path(scratch, excerpt.name))
+            Path(scratch, excerpt.name).replace(excerpt)
+    return excerpt

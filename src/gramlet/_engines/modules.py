@@ -1,0 +1,80 @@
+"""Modules that stand where a model's embedding and output head stood, and read a table."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gramlet._errors import GramletError, RowIdError
+from gramlet._memory.tables import Table, TableEmbedding
+
+HEAD_CHUNK_VALUES = 2**17  # decoded rows that stay in the L2 cache until they are multiplied
+
+
+class TableHead(nn.Module):
+    """An output head that decodes its matrix a chunk at a time, and so never holds it."""
+
+    def __init__(self, table: Table, bias: nn.Parameter | None) -> None:
+        super().__init__()
+        self.rows, self.bias = TableEmbedding(table), bias
+        self.in_features, self.out_features = table.width, table.rows
+
+    @property
+    def weight(self) -> Tensor:
+        return self.rows.weight
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        ids = torch.arange(self.out_features, device=hidden.device)
+        chunks = ids.split(max(1, HEAD_CHUNK_VALUES // self.in_features))
+        logits = torch.cat([nn.functional.linear(hidden, self.rows(chunk)) for chunk in chunks], dim=-1)
+        return logits if self.bias is None else logits + self.bias
+
+
+class _RowsFromTable(nn.Embedding):
+    """Slips in between `nn.Embedding` and a subclass that scales or normalises what `super()` returns."""
+
+    rows: TableEmbedding
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        return self.rows.weight
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.rows(ids)
+
+
+def serve_embedding(embedding: nn.Embedding, table: Table) -> nn.Module:
+    """A module that does what `embedding` does, on the rows of `table`."""
+    kind = type(embedding)
+    if kind is nn.Embedding:
+        return TableEmbedding(table)
+    del embedding.weight
+    embedding.__class__ = type(kind.__name__, (kind, _RowsFromTable), {"__module__": __name__})
+    embedding.rows = TableEmbedding(table)
+    embedding.padding_idx = None  # matters only to initialisation and gradients
+    return embedding
+
+
+def check_reads_table(module: nn.Module, name: str) -> None:
+    """A subclass may index its weight itself, which is now empty. Find that out before the first prompt."""
+    if not isinstance(module, _RowsFromTable):
+        return
+    lookups: list[object] = []
+    refusal = f"cannot serve {name}: {type(module).__name__} does not look rows up as an embedding does"
+    with module.rows.register_forward_hook(lambda *call: lookups.append(call)), torch.no_grad():
+        try:
+            module(torch.zeros(1, 1, dtype=torch.long, device=module.weight.device))
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+            raise GramletError(refusal) from error
+    if not lookups:
+        raise GramletError(refusal)
+
+
+def check_token_ids(embedding: Any, arguments: tuple[Any, ...]) -> None:
+    """A forward pre-hook. On a GPU it would stall every step, so there torch's own assertion stands."""
+    if arguments and (ids := arguments[0]).is_cpu and ids.numel():
+        for token in map(int, ids.aminmax()):
+            if not 0 <= token < embedding.num_embeddings:
+                raise RowIdError(
+                    f"token id {token} is outside the vocabulary of {embedding.num_embeddings:,} tokens"
+                )

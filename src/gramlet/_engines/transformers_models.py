@@ -1,0 +1,198 @@
+"""transformers' own classes and loader, with tables swapped in while the model is still without memory."""
+
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import transformers
+from safetensors import safe_open
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
+from transformers.quantizers import AutoHfQuantizer
+
+from gramlet._checkpoints import tensors
+from gramlet._checkpoints.config import setting
+from gramlet._checkpoints.qwen import HASH_TENSORS
+from gramlet._engines.modules import TableHead, check_reads_table, check_token_ids, serve_embedding
+from gramlet._errors import GramletError
+from gramlet._memory.architecture import MODEL_TYPE
+from gramlet._memory.tables import Table, TableEmbedding
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
+
+
+def read_config(source: tensors.Checkpoint, folder: Path) -> PreTrainedConfig:
+    model_type = source.config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
+        _refuse_unknown(source, f"model type {model_type!r}")
+    # transformers would only warn, and then read the quantised bytes as weights.
+    quantization = setting(source.config, "quantization_config")
+    if quantization is not None and not AutoHfQuantizer.supports_quant_method(quantization):
+        _refuse_unknown(source, f"quantisation {quantization['quant_method']!r}")
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    _model_class(source, config)
+    return config
+
+
+def read_tokenizer(source: tensors.Checkpoint, folder: Path) -> Any:
+    if not any((folder / file).is_file() for file in TOKENIZER_FILES):  # transformers would make an empty one
+        raise GramletError(f"{source} has no tokenizer: none of {', '.join(TOKENIZER_FILES)} is there")
+    ours = source.config.get("model_type") == MODEL_TYPE
+    loader = transformers.PreTrainedTokenizerFast if ours else transformers.AutoTokenizer
+    try:
+        return loader.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise GramletError(f"cannot load the tokenizer of {source}: {error}") from error
+
+
+def load_pretrained(
+    source: tensors.Checkpoint,
+    config: PreTrainedConfig,
+    folder: Path,
+    files: Mapping[Path, Sequence[tensors.Tensor]],
+    tables: Mapping[str, Table],
+    dtype: Any,
+    device_map: Any,
+) -> PreTrainedModel:
+    """The model that `config` describes, from the backbone in `files` and the `tables`."""
+    stock, weights = _model_class(source, config), _map_weights(files)
+    served: dict[str, nn.Module] = {}
+
+    def build(model: PreTrainedModel, *arguments: Any, **options: Any) -> None:
+        stock.__init__(model, *arguments, **options)  # on the meta device
+        model.__class__ = stock
+        served.update(_serve_tables(model, tables, weights))
+
+    # transformers reads a class's module to choose its attention, and distrusts modules other than its own.
+    builder: Any = type(stock.__name__, (stock,), {"__init__": build, "__module__": stock.__module__})
+    model, report = builder.from_pretrained(
+        None,
+        config=config,
+        state_dict=weights,
+        generation_config=_generation_config(folder),
+        dtype=dtype,
+        device_map=device_map,
+        use_kernels=False,  # they are code from the Hub
+        ignore_mismatched_sizes=True,  # refused below, by name
+        output_loading_info=True,
+    )
+    _check_loaded(source, report)
+    for name, module in served.items():
+        check_reads_table(module, name)
+    model.name_or_path = model.config.name_or_path = str(source)
+    if isinstance(embedding := model.get_input_embeddings(), nn.Embedding | TableEmbedding):
+        embedding.register_forward_pre_hook(check_token_ids)
+    if tables:
+        model.save_pretrained = _refuse_saving
+    return model
+
+
+def _model_class(source: tensors.Checkpoint, config: PreTrainedConfig) -> type[PreTrainedModel]:
+    if config.architectures:
+        found = getattr(transformers, config.architectures[0], None)
+    else:
+        found = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if not (isinstance(found, type) and issubclass(found, PreTrainedModel)):
+        _refuse_unknown(source, f"architecture {(config.architectures or [config.model_type])[0]!r}")
+    return found
+
+
+def _map_weights(files: Mapping[Path, Sequence[tensors.Tensor]]) -> dict[str, Tensor]:
+    """Views of the mapped files: nothing is read until transformers places it."""
+    weights = {}
+    for path, stored in files.items():
+        with safe_open(path, framework="pt") as file:
+            weights |= {tensor.name: file.get_tensor(tensor.name) for tensor in stored}
+    return weights
+
+
+def _generation_config(folder: Path) -> transformers.GenerationConfig | None:
+    if (folder / "generation_config.json").is_file():
+        return transformers.GenerationConfig.from_pretrained(folder)
+    return None
+
+
+def _serve_tables(
+    model: PreTrainedModel, tables: Mapping[str, Table], stored: Collection[str]
+) -> dict[str, nn.Module]:
+    """Replace each table's module, and those tied to it that have no stored weight of their own."""
+    paths = _parameter_paths(model, [*tables, *stored])
+    served = {paths[name]: (name, table) for name, table in tables.items()}
+    own_weight = set(paths.values())
+    for pair in model.all_tied_weights_keys.items():
+        for path, twin in (pair, pair[::-1]):
+            if twin in served and path not in own_weight:
+                served[path] = served[twin]
+    _untie(model, served)
+    return {path: _serve(model, path, name, table) for path, (name, table) in served.items()}
+
+
+def _parameter_paths(model: PreTrainedModel, names: Sequence[str]) -> dict[str, str]:
+    """Where transformers would put each tensor: GPT-2's wte.weight is transformer.wte.weight, for one."""
+    renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+    state = model.state_dict()
+    paths = {
+        name: rename_source_key(name, renamings, [], model.base_model_prefix, state)[0] for name in names
+    }
+    return {name: name if path not in state and name in state else path for name, path in paths.items()}
+
+
+def _untie(model: PreTrainedModel, paths: Collection[str]) -> None:
+    """Also for later calls of `tie_weights`, which lm-evaluation-harness makes."""
+    parts = {name: part for name, part in model.named_modules() if isinstance(part, PreTrainedModel)}
+    for name, part in parts.items():
+        part._tied_weights_keys = {
+            target: origin
+            for target, origin in part.get_expanded_tied_weights_keys().items()
+            if not any(f"{name}.{path}".lstrip(".") in paths for path in (target, origin))
+        }
+    for part in parts.values():
+        part.all_tied_weights_keys = part.get_expanded_tied_weights_keys(all_submodels=True)
+
+
+def _serve(model: PreTrainedModel, path: str, name: str, table: Table) -> nn.Module:
+    owner, _, parameter = path.rpartition(".")
+    module = dict(model.named_modules(remove_duplicate=False)).get(owner)
+    if module is None:
+        raise GramletError(f"cannot serve {name}: {type(model).__name__} has no module {owner}")
+    if parameter == "weight" and isinstance(module, nn.Embedding):
+        shape, replacement = module.weight.shape, serve_embedding(module, table)
+    elif parameter == "weight" and type(module) is nn.Linear and module is model.get_output_embeddings():
+        shape, replacement = module.weight.shape, TableHead(table, module.bias)
+    else:
+        raise GramletError(
+            f"cannot serve {name}: only embeddings and the output head can read a table, and {path} belongs "
+            f"to a {type(module).__name__}. `gramlet decompress` writes it as an ordinary tensor"
+        )
+    if shape != (table.rows, table.width):
+        raise GramletError(
+            f"{name} is {table.rows:,} x {table.width}, but the model's table is {shape[0]:,} x {shape[1]}: "
+            "it was made from another table"
+        )
+    model.set_submodule(owner, replacement)
+    return replacement
+
+
+def _check_loaded(source: tensors.Checkpoint, report: Mapping[str, Any]) -> None:
+    """transformers gives random values to what it could not load. Only the hash's constants are computed."""
+    for name, stored, needed in sorted(report["mismatched_keys"]):
+        raise GramletError(f"{source} has {name} as {list(stored)}, but config.json describes {list(needed)}")
+    if missing := sorted(name for name in report["missing_keys"] if not name.endswith(HASH_TENSORS)):
+        more = f" and {len(missing) - 1} more tensors" if len(missing) > 1 else ""
+        raise GramletError(f"{source} lacks {missing[0]}{more}, and the model would run on random values")
+
+
+def _refuse_unknown(source: tensors.Checkpoint, what: str) -> NoReturn:
+    raise GramletError(
+        f"{source} has the {what}, which is unknown to transformers {transformers.__version__}; "
+        "gramlet runs no code from a checkpoint"
+    )
+
+
+def _refuse_saving(*arguments: Any, **options: Any) -> NoReturn:
+    raise GramletError(
+        "this model holds no copy of its tables, and once saved it would load with random rows: "
+        "`gramlet attach` writes a checkpoint that runs on a pack"
+    )
