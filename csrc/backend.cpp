@@ -23,7 +23,7 @@ const Backend& backend_named(const std::string& name) {
 }
 
 void encode(const Backend& backend, EncodeJob& job, int threads) {
-  const auto& [input_rms, seam] = job.search;
+  const auto& [input_rms, seam, restore_norm] = job.search;
   require(0 < input_rms && input_rms < 256 && seam >= 0, "search out of range");
   job.means.check(job.codec.width);
   // A thread keeps a decision per state, value and lane. Wide rows get fewer threads, not more memory.

@@ -12,8 +12,9 @@ namespace gramlet {
 
 // How hard the encoder looks; no decoder needs it.
 struct Search {
-  float input_rms;  // rows are scaled to this, in the alphabet's units
-  int seam;         // values on each side of the seam that choose the state there; 0 tries every state
+  float input_rms;    // rows are scaled to this, in the alphabet's units
+  int seam;           // values on each side of the seam that choose the state there; 0 tries every state
+  bool restore_norm;  // or else store the least-squares gain
 };
 
 struct EncodeJob {
@@ -22,16 +23,18 @@ struct EncodeJob {
   const Means& means;
   const float* rows;  // [count, width], finite
   int64_t first_row, count;
-  uint8_t* records;              // [count, record_bytes]
-  double* squares;               // [count, 2]: of each row's error, and of the row
+  uint8_t* records;              // [count, levels, record_bytes]
+  double* squares;               // [count, 1 + levels]: of each row, and of its error at each level
   std::atomic<int64_t> next{0};  // the first row that no thread has taken
 };
 
-// A record copied out of its table, with room around it for wide loads.
+// A row's records, copied out of their table to where wide loads are safe.
 struct StagedRow {
-  const uint8_t* ring = nullptr;  // null for a row of zeros
-  const float* mean = nullptr;    // null unless the row is centred
-  float gain = 0;
+  const uint8_t* rings;  // [levels, ring_bytes]
+  int levels;            // 0 for a row of zeros
+  float gain;
+  const float* mean;  // null unless the row is centred
+  void* out;
 };
 
 struct DecodeJob {
@@ -39,8 +42,7 @@ struct DecodeJob {
   const StagedRow* rows;
   int count;
   Output output;
-  void* out;    // [count, width]
-  bool stream;  // `out` is 64-byte aligned, and too large to stay in the cache
+  bool stream;  // the output is 64-byte aligned, and too large to stay in the cache
 };
 
 struct Backend {

@@ -3,9 +3,9 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "mapped.h"
 #include "table.h"
 
 namespace nb = nanobind;
@@ -16,37 +16,65 @@ namespace {
 template <class T>
 using Matrix = nb::ndarray<T, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
+using Parts = std::vector<Matrix<const uint8_t>>;
+using TierArrays = std::tuple<Parts, int64_t, bool>;  // parts, their first row, and whether they are mapped
+
+// Arrays come as addresses: converting two torch tensors costs more than decoding a token's rows.
+Integers integers(uintptr_t address, bool wide) { return {reinterpret_cast<const void*>(address), wide}; }
+
 // A table, and the arrays that its records live in.
-struct OwningTable {
-  std::vector<Matrix<const uint8_t>> arrays;
-  Table table;
+class OwningTable {
+ public:
+  OwningTable(const std::string& isa, const Codec& codec, const Means& means, std::vector<TierArrays> arrays,
+              int64_t begin, int64_t end, bool shard)
+      : arrays_(std::move(arrays)), table_(backend_named(isa), codec, means, tiers(), {begin, end, shard}) {}
+
+  void lookup(int64_t count, uintptr_t ids, bool wide_ids, uintptr_t levels, bool wide_levels, int level,
+              bool refining, int output, uintptr_t out, int threads) const {
+    require(0 <= output && output <= int(Output::kBfloat16), "unknown output type");
+    const Request request{count, integers(ids, wide_ids), integers(levels, wide_levels), level, refining};
+    table_.lookup(request, Output(output), reinterpret_cast<void*>(out), threads);
+  }
+
+  void prefetch(int64_t count, uintptr_t ids, bool wide_ids, uintptr_t levels, bool wide_levels,
+                int level) const {
+    table_.prefetch({count, integers(ids, wide_ids), integers(levels, wide_levels), level, false});
+  }
+
+  std::array<int64_t, 3> counts(bool reset) const {
+    const auto [lookups, deeper_reads, deeper_levels] = table_.counts(reset);
+    return {lookups, deeper_reads, deeper_levels};
+  }
+
+ private:
+  std::vector<Tier> tiers() const {
+    std::vector<Tier> tiers;
+    for (const auto& [arrays, first_row, mapped] : arrays_) {
+      std::vector<std::span<const uint8_t>> parts;
+      for (const auto& array : arrays) parts.emplace_back(array.data(), array.size());
+      tiers.emplace_back(parts, arrays.at(0).shape(1), first_row, mapped);
+    }
+    return tiers;
+  }
+
+  const std::vector<TierArrays> arrays_;
+  const Table table_;
 };
 
 void make_means(Means* self, std::vector<int64_t> starts, Matrix<const float> values) {
   new (self) Means{std::move(starts), {values.data(), values.data() + values.size()}};
 }
 
-void make_table(OwningTable* self, const std::string& isa, const Codec& codec, const Means& means,
-                std::vector<Matrix<const uint8_t>> arrays, Placement placement) {
-  std::vector<std::span<const uint8_t>> parts;
-  for (const auto& array : arrays) parts.emplace_back(array.data(), array.size());
-  new (self) OwningTable{std::move(arrays), {backend_named(isa), codec, means, parts, placement}};
-}
-
 void encode_matrix(const std::string& isa, const Codec& codec, const Search& search, const Means& means,
                    Matrix<const float> rows, int64_t first_row, Matrix<uint8_t> records,
                    Matrix<double> squares, int threads) {
+  const size_t count = rows.shape(0);
   require(rows.shape(1) == size_t(codec.width), "rows have the wrong width");
-  require(records.size() == rows.shape(0) * codec.record_bytes(), "records have the wrong shape");
-  require(squares.size() == rows.shape(0) * 2, "squares have the wrong shape");
-  EncodeJob job{codec,          search,        means, rows.data(), first_row, int64_t(rows.shape(0)),
-                records.data(), squares.data()};
+  require(records.size() == count * codec.levels * codec.record_bytes(), "records have the wrong shape");
+  require(squares.size() == count * (1 + codec.levels), "squares have the wrong shape");
+  EncodeJob job{codec, search, means, rows.data(), first_row, int64_t(count), records.data(), squares.data()};
   nb::gil_scoped_release unlocked;
   encode(backend_named(isa), job, threads);
-}
-
-Ids ids_at(uintptr_t address, int64_t count, bool wide) {
-  return {reinterpret_cast<const void*>(address), count, wide};
 }
 
 }  // namespace
@@ -54,30 +82,16 @@ Ids ids_at(uintptr_t address, int64_t count, bool wide) {
 NB_MODULE(_native, module) {
   using unlocked = nb::call_guard<nb::gil_scoped_release>;
   nb::exception<ReadFault>(module, "ReadFault");
-  nb::class_<Codec>(module, "Codec").def(nb::init<int, int, int, uint16_t, uint16_t, Codec::Alphabet>());
-  nb::class_<Search>(module, "Search").def(nb::init<float, int>());
-  nb::class_<Placement>(module, "Placement").def(nb::init<int64_t, int64_t, int64_t, bool, bool>());
+  nb::class_<Codec>(module, "Codec")
+      .def(nb::init<int, int, int, uint16_t, uint16_t, Codec::Alphabet, const std::vector<int>&>());
+  nb::class_<Search>(module, "Search").def(nb::init<float, int, bool>());
   nb::class_<Means>(module, "Means").def("__init__", make_means);
-
-  // Ids and rows come as addresses: converting two torch tensors costs more than decoding a token's rows.
   nb::class_<OwningTable>(module, "Table")
-      .def("__init__", make_table)
-      .def(
-          "lookup",
-          [](const OwningTable& self, uintptr_t ids, int64_t count, bool wide, int output, uintptr_t out,
-             int threads) {
-            require(0 <= output && output <= int(Output::kBfloat16), "unknown output type");
-            self.table.lookup(ids_at(ids, count, wide), Output(output), reinterpret_cast<void*>(out),
-                              threads);
-          },
-          unlocked())
-      .def(
-          "prefetch",
-          [](const OwningTable& self, uintptr_t ids, int64_t count, bool wide) {
-            self.table.prefetch(ids_at(ids, count, wide));
-          },
-          unlocked());
-
+      .def(nb::init<const std::string&, const Codec&, const Means&, std::vector<TierArrays>, int64_t, int64_t,
+                    bool>())
+      .def("lookup", &OwningTable::lookup, unlocked())
+      .def("prefetch", &OwningTable::prefetch, unlocked())
+      .def("counts", &OwningTable::counts);
   module.def("encode", encode_matrix);
   module.def("supported_isas", [] {
     std::vector<std::string> names;

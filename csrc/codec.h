@@ -16,6 +16,7 @@ constexpr int kLabelBits = 6;
 constexpr int kLabels = 1 << kLabelBits;
 constexpr int kMinWidth = 8;
 constexpr int kMaxWidth = 16384;
+constexpr int kMaxLevels = 4;
 constexpr int kChunk = 32;             // values that a decoder produces at a time
 constexpr uint16_t kCentred = 0x8000;  // in a gain's sign bit: add the head's mean
 
@@ -41,10 +42,18 @@ struct Codec {
   int width, bits, window_bits;
   uint16_t multiplier, increment;
   Alphabet alphabet;
+  int levels;  // records per row: 1, or more in a ladder
+  std::array<int16_t, kMaxLevels> weights{};
 
-  Codec(int width, int bits, int window_bits, uint16_t multiplier, uint16_t increment, Alphabet alphabet)
+  Codec(int width, int bits, int window_bits, uint16_t multiplier, uint16_t increment, Alphabet alphabet,
+        const std::vector<int>& level_weights)
       : width(width), bits(bits), window_bits(window_bits), multiplier(multiplier), increment(increment),
-        alphabet(alphabet) {
+        alphabet(alphabet), levels(int(level_weights.size())) {
+    require(1 <= levels && levels <= kMaxLevels, "levels out of range");
+    for (int level = 0, total = 0; level < levels; ++level) {
+      require(0 < level_weights[level] && level_weights[level] <= 256 - total, "weights out of range");
+      total += weights[level] = level_weights[level];  // so that a weighted sum of points fits 16 bits
+    }
     require(kMinWidth <= width && width <= kMaxWidth, "width out of range");
     require(1 <= bits && bits <= 4, "bits out of range");
     require(2 * bits <= window_bits && bits + 4 <= window_bits && window_bits <= 16, "window out of range");

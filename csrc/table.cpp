@@ -2,7 +2,6 @@
 
 #include <chrono>
 
-#include "mapped.h"
 #include "parallel.h"
 
 namespace gramlet {
@@ -17,104 +16,121 @@ constexpr int64_t kAnnounced = 1 << 16;          // rows on their way from disk 
 constexpr int64_t kCachedOutputBytes = 8 << 20;  // larger outputs are written past the cache
 constexpr auto kDiskStall = std::chrono::microseconds(40);  // staging from memory takes under one
 
-// Left to itself, GCC finds that this function has no effect and drops the call.
-[[gnu::always_inline]] inline void warm(const uint8_t* record, int bytes) {
-  if (!record) return;
-  __builtin_prefetch(record);
-  __builtin_prefetch(record + bytes / 2);
-  __builtin_prefetch(record + bytes - 1);
-}
-
 }  // namespace
 
-Table::Table(const Backend& backend, Codec codec, Means means, std::vector<std::span<const uint8_t>> parts,
-             Placement placement)
-    : backend_(backend), codec_(codec), means_(std::move(means)), parts_(std::move(parts)),
-      placement_(placement), record_bytes_(codec.record_bytes()) {
-  means_.check(codec_.width);
-  if (parts_.size() > 1) part_shift_ = std::countr_zero(parts_[0].size() / record_bytes_ | 1ull << 62);
-  int64_t held = 0;
-  for (const auto& part : parts_) {
-    const uint64_t rows = part.size() / record_bytes_, full = 1ull << part_shift_;
-    require(part.size() % record_bytes_ == 0, "a part ends inside a record");
-    require(&part == &parts_.back() ? rows <= full : rows == full, "parts are uneven");
-    held += rows;
+Table::Table(const Backend& backend, Codec codec, Means means, std::vector<Tier> tiers, Served served)
+    : backend_(backend), codec_(codec), means_(std::move(means)), tiers_(std::move(tiers)), served_(served),
+      record_bytes_(codec.record_bytes()) {
+  means_.check(codec.width);
+  require(tiers_.size() == (codec.levels > 1 ? 2 : 1), "tiers do not match the levels");
+  for (const Tier& tier : tiers_) {
+    const size_t records = &tier == &tiers_[0] ? 1 : codec.levels - 1;
+    require(tier.row_bytes == records * record_bytes_, "records have the wrong size");
+    require(tier.holds(served.begin, served.end), "ids without records");
   }
-  const auto [first_row, begin, end, shard, mapped] = placement;
-  require(0 <= first_row && first_row <= begin && begin <= end && end - first_row <= held,
-          "ids without records");
-  if (mapped) install_fault_handler();
 }
 
-inline const uint8_t* Table::record(int64_t id) const {
-  if (!placement_.serves(id)) return nullptr;
-  const uint64_t row = id - placement_.first_row, part = row >> part_shift_;
-  return parts_[part].data() + (row - (part << part_shift_)) * record_bytes_;
+// Safe on its own, because another thread may change the request's arrays after check().
+inline Table::Read Table::read(const Request& request, int64_t at) const {
+  const int64_t id = request.ids[at], wanted = request.levels.data ? request.levels[at] : request.level;
+  return {id, served_.has(id) ? int(std::clamp<int64_t>(wanted, 1, codec_.levels)) : 0};
 }
 
-void Table::check(Ids ids) const {
-  if (placement_.shard) return;
-  for (int64_t at = 0; at < ids.count; ++at)
-    if (!placement_.serves(ids[at])) throw std::out_of_range(std::to_string(ids[at]));
+void Table::check(const Request& request) const {
+  const auto check_level = [&](int64_t level) {
+    if (level < 1 || level > codec_.levels) throw std::domain_error(std::to_string(level));
+  };
+  check_level(request.level);
+  for (int64_t at = 0; request.levels.data && at < request.count; ++at) check_level(request.levels[at]);
+  for (int64_t at = 0; !served_.shard && at < request.count; ++at)
+    if (!served_.has(request.ids[at])) throw std::out_of_range(std::to_string(request.ids[at]));
 }
 
-void Table::announce_rows(Ids ids, int64_t begin, int64_t end) const {
-  for (int64_t at = begin; at < end; ++at)
-    if (const uint8_t* bytes = record(ids[at])) announce(bytes, record_bytes_);
+[[gnu::always_inline]] inline void Table::warm(const Request& request, int64_t at) const {
+  const auto [id, levels] = read(request, at);
+  if (levels > request.refining) tiers_[0].warm(id, record_bytes_);
+  if (levels > 1) tiers_[1].warm(id, (levels - 1) * record_bytes_);
 }
 
-void Table::prefetch(Ids ids) const {
-  check(ids);
-  if (placement_.mapped) announce_rows(ids, 0, ids.count);
+void Table::announce_rows(const Request& request, int64_t begin, int64_t end) const {
+  for (int64_t at = begin; at < end; ++at) {
+    const auto [id, levels] = read(request, at);
+    if (levels > request.refining && tiers_[0].mapped) announce(tiers_[0].at(id), record_bytes_);
+    if (levels > 1 && tiers_[1].mapped) announce(tiers_[1].at(id), (levels - 1) * record_bytes_);
+  }
 }
 
-void Table::lookup(Ids ids, Output output, void* out, int threads) const {
-  check(ids);
-  const int64_t shares =
-      std::max<int64_t>(1, std::min<int64_t>(threads, ids.count * codec_.width / kValuesPerThread));
-  run_in_parallel(int(shares), [&](int share) {
-    const int64_t begin = ids.count * share / shares, end = ids.count * (share + 1) / shares;
-    std::vector<uint8_t> rings(kBlock * codec_.ring_bytes());
-    survive_read_faults([&] { gather(ids, begin, end, output, static_cast<uint8_t*>(out), rings.data()); });
+void Table::prefetch(const Request& request) const {
+  check(request);
+  announce_rows(request, 0, request.count);
+}
+
+Counts Table::counts(bool reset) const {
+  const auto take = [&](std::atomic<int64_t>& count) { return reset ? count.exchange(0) : count.load(); };
+  return {take(lookups_), take(deeper_reads_), take(deeper_levels_)};
+}
+
+void Table::lookup(const Request& request, Output output, void* out, int threads) const {
+  check(request);
+  const int64_t worthwhile = request.count * codec_.width / kValuesPerThread;
+  const int shares = int(std::max<int64_t>(1, std::min<int64_t>(threads, worthwhile)));
+  run_in_parallel(shares, [&](int share) {
+    const int64_t begin = request.count * share / shares, end = request.count * (share + 1) / shares;
+    std::vector<uint8_t> rings(kBlock * codec_.levels * codec_.ring_bytes());
+    survive_read_faults([&] {
+      const Counts done = gather(request, begin, end, output, static_cast<uint8_t*>(out), rings.data());
+      if (!request.refining) lookups_ += done.lookups;
+      deeper_reads_ += done.deeper_reads;
+      deeper_levels_ += done.deeper_levels;
+    });
   });
 }
 
-void Table::gather(Ids ids, int64_t begin, int64_t end, Output output, uint8_t* out, uint8_t* rings) const {
+Counts Table::gather(const Request request, int64_t begin, int64_t end, Output output, uint8_t* out,
+                     uint8_t* rings) const {
   const Codec codec = codec_;  // a copy that the byte stores below cannot alias
   const int64_t row_bytes = int64_t(codec.width) * output_bytes(output);
   const bool stream =
-      ids.count * row_bytes > kCachedOutputBytes && reinterpret_cast<uintptr_t>(out) % 64 == 0;
-  for (int64_t at = begin; at < std::min(end, begin + kAhead); ++at) warm(record(ids[at]), record_bytes_);
+      request.count * row_bytes > kCachedOutputBytes && reinterpret_cast<uintptr_t>(out) % 64 == 0;
+  const bool mapped = tiers_.front().mapped || tiers_.back().mapped;
+  for (int64_t at = begin; at < std::min(end, begin + kAhead); ++at) warm(request, at);
 
-  int64_t announced = begin;
-  for (int64_t first = begin; first < end; first += kBlock) {
-    const int count = int(std::min<int64_t>(kBlock, end - first));
+  Counts done;
+  for (int64_t at = begin, announced = begin; at < end;) {
     // Announcing a row costs many times more than reading a cached one, so wait for the first stall.
-    const bool watching = placement_.mapped && first >= announced;
+    const bool watching = mapped && at >= announced;
     const auto started = watching ? Clock::now() : Clock::time_point();
     StagedRow staged[kBlock];
-    for (int index = 0; index < count; ++index) {
-      if (first + index + kAhead < end) warm(record(ids[first + index + kAhead]), codec.record_bytes());
-      StagedRow& row = staged[index];
-      const int64_t id = ids[first + index];
-      const uint8_t* bytes = record(id);
-      if (!bytes) continue;
-      uint8_t* ring = rings + index * codec.ring_bytes();
-      codec.unroll(bytes, ring);
-      const auto gain = load<uint16_t>(bytes + codec.code_bytes());
-      row.ring = ring;
+    int count = 0;
+    uint8_t* ring = rings;
+    for (const int64_t stop = std::min(end, at + kBlock); at < stop; ++at) {
+      if (at + kAhead < end) warm(request, at + kAhead);
+      const auto [id, levels] = read(request, at);
+      if (request.refining && levels <= 1) continue;
+      StagedRow& row = staged[count++] = {ring, levels, 0, nullptr, out + at * row_bytes};
+      if (levels == 0) continue;
+      const uint8_t* record = tiers_[0].at(id);
+      codec.unroll(record, ring);
+      ring += codec.ring_bytes();
+      for (int level = 1; level < levels; ++level, ring += codec.ring_bytes()) {
+        record = tiers_[1].at(id) + (level - 1) * codec.record_bytes();
+        codec.unroll(record, ring);
+      }
+      const auto gain = load<uint16_t>(record + codec.code_bytes());
       row.gain = from_bfloat16(gain & ~kCentred);
       if (gain & kCentred) row.mean = means_.of(id, codec.width);
+      done.lookups += 1, done.deeper_reads += levels > 1, done.deeper_levels += levels - 1;
     }
     if (watching && Clock::now() - started > kDiskStall) {
-      announced = std::min(end, first + kAnnounced);
-      announce_rows(ids, first + count, announced);
+      announced = std::min(end, at + kAnnounced);
+      announce_rows(request, at, announced);
     }
-    backend_.decode({codec, staged, count, output, out + first * row_bytes, stream});
+    backend_.decode({codec, staged, count, output, stream});
   }
 #if defined(__x86_64__)
   if (stream) __builtin_ia32_sfence();  // other threads may not see streamed stores until then
 #endif
+  return done;
 }
 
 }  // namespace gramlet

@@ -1,15 +1,13 @@
 // Row ids to decoded rows.
 #pragma once
 
-#include <span>
-
 #include "backend.h"
+#include "tier.h"
 
 namespace gramlet {
 
-struct Ids {
+struct Integers {
   const void* data;
-  int64_t count;
   bool wide;  // int64, not int32
 
   int64_t operator[](int64_t at) const {
@@ -17,38 +15,55 @@ struct Ids {
   }
 };
 
-struct Placement {
-  int64_t first_row;   // the id of the first record held
-  int64_t begin, end;  // the ids served
-  bool shard;          // other ids give zeros, not an error
-  bool mapped;         // records may still be on disk
+struct Request {
+  int64_t count;
+  Integers ids;
+  Integers levels;  // to read for each id; or null
+  int level;        // to read for all ids otherwise
+  bool refining;    // the output already holds level 1, so rows that need no more are left alone
+};
 
-  bool serves(int64_t id) const { return uint64_t(id) - uint64_t(begin) < uint64_t(end - begin); }
+struct Served {
+  int64_t begin, end;
+  bool shard;  // other ids give zeros, not an error
+
+  bool has(int64_t id) const { return uint64_t(id) - uint64_t(begin) < uint64_t(end - begin); }
+};
+
+struct Counts {
+  int64_t lookups = 0, deeper_reads = 0, deeper_levels = 0;
 };
 
 class Table {
  public:
-  // Every part but the last holds the same power-of-two number of records. The caller keeps them alive.
-  Table(const Backend& backend, Codec codec, Means means, std::vector<std::span<const uint8_t>> parts,
-        Placement placement);
+  // tiers: the first records; then, in a ladder, the deeper ones of each row side by side.
+  Table(const Backend& backend, Codec codec, Means means, std::vector<Tier> tiers, Served served);
 
-  // out: [ids.count, width]. An id outside the table throws std::out_of_range, whose text is that id.
-  void lookup(Ids ids, Output output, void* out, int threads) const;
-  void prefetch(Ids ids) const;
+  // out: [count, width]. The text of std::out_of_range is a bad id, and of std::domain_error a bad level.
+  void lookup(const Request& request, Output output, void* out, int threads) const;
+  void prefetch(const Request& request) const;
+  Counts counts(bool reset) const;
 
  private:
-  const uint8_t* record(int64_t id) const;  // null if not served
-  void check(Ids ids) const;
-  void announce_rows(Ids ids, int64_t begin, int64_t end) const;
-  void gather(Ids ids, int64_t begin, int64_t end, Output output, uint8_t* out, uint8_t* rings) const;
+  struct Read {
+    int64_t id;
+    int levels;  // 0 if the id is not served
+  };
+
+  Read read(const Request& request, int64_t at) const;
+  void check(const Request& request) const;
+  void warm(const Request& request, int64_t at) const;
+  void announce_rows(const Request& request, int64_t begin, int64_t end) const;
+  Counts gather(Request request, int64_t begin, int64_t end, Output output, uint8_t* out,
+                uint8_t* rings) const;
 
   const Backend& backend_;
   const Codec codec_;
   const Means means_;
-  const std::vector<std::span<const uint8_t>> parts_;
-  const Placement placement_;
+  const std::vector<Tier> tiers_;
+  const Served served_;
   const int record_bytes_;
-  int part_shift_ = 63;
+  mutable std::atomic<int64_t> lookups_{0}, deeper_reads_{0}, deeper_levels_{0};
 };
 
 }  // namespace gramlet

@@ -8,17 +8,29 @@ from layouts import BF16, relative_error
 
 import gramlet
 from gramlet._codecs import trellis
-from gramlet._codecs.catalogue import EFFORTS, choose_code
+from gramlet._codecs.catalogue import EFFORTS, Format
 from gramlet._codecs.program import Means, Program, Search
 from gramlet._kernels import cpu
+from gramlet._pack.buffers import NUMPY_OUTPUTS
 
 ODD_NUMBERS = tuple(range(-63, 64, 2))  # label l stands for 2l - 63
 
 
+def decode(program, means, records, first_row=0, level=None, dtype=np.float32):
+    served = range(first_row, first_row + len(records))
+    tiers = [cpu.Tier([tier], first_row) for tier in cpu.split_tiers(program, records)]
+    ids, out = np.array(served), np.empty((len(records), means.vectors.shape[1]), dtype)
+    request = len(ids), ids.ctypes.data, True, 0, False, level or program.levels, False
+    cpu.gatherer(program, means, tiers, served, False).lookup(
+        *request, NUMPY_OUTPUTS[out.dtype], out.ctypes.data, 1
+    )
+    return out
+
+
 def round_trip(rows, bits=2, effort="default", means=None):
-    program, search = choose_code(bits, effort, rows.shape[1])
+    program, search = Format(bits, effort=effort).code(rows.shape[1])
     means = means or Means.zero(rows.shape[1])
-    return cpu.decode(program, means, cpu.encode(program, search, means, rows.astype(np.float32)).records)
+    return decode(program, means, cpu.encode(program, search, means, rows.astype(np.float32)).records)
 
 
 def test_a_record_decodes_as_worked_out_by_hand(isa):
@@ -28,14 +40,14 @@ def test_a_record_decodes_as_worked_out_by_hand(isa):
     records = np.array([[0x39, 0xC0, 0x00, 0x3F], [0x39, 0xC0, 0x00, 0xBF]], np.uint8)
     means = Means((0,), np.full((1, 8), 100, np.float32))
     plain = np.array([25.5, -17.5, -28.5, -31.5, -31.5, 16.5, -3.5, 7.5])
-    assert np.array_equal(cpu.decode(program, means, records), [plain, plain + 100])
+    assert np.array_equal(decode(program, means, records), [plain, plain + 100])
     assert np.array_equal(trellis.decode(program, records, means.of(np.arange(2))), [plain, plain + 100])
 
 
 def test_a_short_ring_gets_the_best_of_all_codes(rng):
-    program, search = choose_code(2, "default", 8)
+    program, search = Format(2, effort="default").code(8)
     codes = np.arange(2**16, dtype="<u2").view(np.uint8).reshape(-1, 2)
-    codebook = program.levels(trellis.windows(program, codes, 8))
+    codebook = program.points(trellis.windows(program, codes, 8))
     rows = rng.standard_normal((40, 8), np.float32)
     targets = rows / np.sqrt(np.square(rows).mean(axis=1, keepdims=True)) * search.input_rms
     chosen = cpu.encode(program, search, Means.zero(8), rows).records[:, :2].copy().view("<u2")[:, 0]
@@ -44,10 +56,18 @@ def test_a_short_ring_gets_the_best_of_all_codes(rng):
         assert distances[code] <= distances.min() + 8 * 4.5  # costs are floored to steps of 4
 
 
-@pytest.mark.parametrize("bits", [1, 2, 3, 4])
+@pytest.mark.parametrize(
+    "format",
+    [
+        *(Format(bits, effort="fast") for bits in (1, 2, 3, 4)),
+        Format(ladder=4, effort="fast"),
+        Format(ladder=3, signs=True),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("width", [8, 13, 41, 160, 256])
-def test_kernels_write_and_read_the_bytes_of_the_reference(isa, bits, width, rng):
-    program, search = choose_code(bits, "fast", width)
+def test_kernels_write_and_read_the_bytes_of_the_reference(isa, format, width, rng):
+    program, search = format.code(width)
     means = Means((0, 1020), rng.normal(0, 0.5, (2, width)).astype(np.float32))
     own_means = means.of(np.arange(1000, 1037))
     rows = (rng.standard_t(3, (37, width)) + own_means).astype(np.float32)
@@ -59,7 +79,9 @@ def test_kernels_write_and_read_the_bytes_of_the_reference(isa, bits, width, rng
         encoded = cpu.encode(program, search, means, rows, first_row=1000, threads=threads)
         assert np.array_equal(encoded.records, expected)
         assert encoded.squared_error / encoded.energy == pytest.approx(relative_error(decoded, rows))
-    assert np.array_equal(cpu.decode(program, means, expected, first_row=1000), decoded)
+    for level in range(1, program.levels + 1):
+        decoded = trellis.decode(program, expected[:, : level * program.record_bytes(width)], own_means)
+        assert np.array_equal(decode(program, means, expected, 1000, level), decoded)
 
 
 def test_any_program_decodes_to_each_type_as_numpy_rounds(isa, rng):
@@ -71,13 +93,11 @@ def test_any_program_decodes_to_each_type_as_numpy_rounds(isa, rng):
         records[:, -1] = rng.integers(0x2F, 0x47, 50) | rng.choice([0, 0x80], 50)  # past both ends of float16
         means, ids = Means((0,), rng.normal(0, 1e-4, (1, width)).astype(np.float32)), np.arange(50)
         expected = trellis.decode(program, records, means.of(ids))
-        for output, dtype in ((cpu.FLOAT32, np.float32), (cpu.FLOAT16, np.float16), (cpu.BFLOAT16, BF16)):
-            out = np.empty((50, width), dtype)
-            cpu.gatherer(program, means, [records]).lookup(
-                ids.ctypes.data, 50, True, output, out.ctypes.data, 1
-            )
+        for dtype in NUMPY_OUTPUTS:
             with np.errstate(over="ignore"):
-                assert out.tobytes() == expected.astype(dtype).tobytes()
+                assert (
+                    decode(program, means, records, dtype=dtype).tobytes() == expected.astype(dtype).tobytes()
+                )
 
 
 @pytest.mark.parametrize(
@@ -126,7 +146,7 @@ def test_zero_tiny_and_huge_rows_come_back_sane(mean, rng):
 
 
 def test_a_record_does_not_depend_on_its_neighbours(rng):
-    (program, search), means = choose_code(2, "fast", 64), Means.zero(64)
+    (program, search), means = Format(2, effort="fast").code(64), Means.zero(64)
     rows, order = rng.standard_normal((100, 64), np.float32), rng.permutation(100)[:45]
     together = cpu.encode(program, search, means, rows).records
     assert np.array_equal(cpu.encode(program, search, means, rows[order]).records, together[order])

@@ -40,7 +40,7 @@ def edit_manifest(folder, change):
 def read_as_specified(folder, row):
     """A second reader, written from docs/format.md with big integers."""
     (table,) = json.loads((folder / "manifest.json").read_text())["tables"]
-    program, width, part = table["program"], table["width"], table["parts"][row // table["part_rows"]]
+    program, width, part = table["program"], table["width"], table["tiers"][0][row // table["part_rows"]]
     records = load_file(folder / part["file"])["records"]
     block, size = row % table["part_rows"] // table["block_rows"], table["block_rows"]
     assert zlib.crc32(records[block * size :][:size]) == int(part["crc32"][8 * block :][:8], 16)
@@ -87,11 +87,11 @@ def test_a_pack_of_deepseeks_size_opens_and_reads_far_rows(tmp_path, rng):
     origin = replace(
         described.tables[0].origin, tensors=(manifest.SourceTensor("t", "F32", 384_006_168, None),)
     )
-    entry = replace(described.tables[0], rows=384_006_168, parts=files, origin=origin)
+    entry = replace(described.tables[0], rows=384_006_168, tiers=(files,), origin=origin)
     (tmp_path / "manifest.json").write_bytes(manifest.dump_manifest(replace(described, tables=(entry,))))
     ids = np.array([2**31 // 66, 2**32 // 66, 2**32 // 66 + 1, 2**26 - 1, 2**26, 384_006_167], np.int32)
     for index, part in enumerate(files):
-        layout = parts.part_layout(entry, index)
+        layout = parts.part_layout(entry, 0, index)
         with (tmp_path / part.file).open("wb") as file:
             file.write(layout.header)
             file.truncate(layout.size)
@@ -148,10 +148,12 @@ def test_damage_is_named_on_opening(damage, message, pack):
         lambda table: table["program"].update(alphabet=[1] * 64),
         lambda table: table["means"].update(starts=[5]),
         lambda table: table["means"].update(starts=[0, 5]),
-        lambda table: table["parts"][0].update(file="../pack/table-000.part-000.safetensors"),
+        lambda table: table["tiers"][0][0].update(file="../pack/table-000.part-000.safetensors"),
         lambda table: table["origin"]["tensors"][0].update(rows=599),
         lambda table: table["origin"]["tensors"][0].update(dtype="F7"),
-        lambda table: table.pop("parts"),
+        lambda table: table.pop("tiers"),
+        lambda table: table["program"].update(weights=[1, 1]),
+        lambda table: table["program"].update(weights=[300]),
     ],
 )
 def test_a_signed_but_impossible_manifest_is_refused(change, pack):

@@ -36,15 +36,15 @@ def error(program: Program, input_rms: float, rows: np.ndarray) -> float:
     return encoded.squared_error / encoded.energy
 
 
-def with_levels(program: Program, half: np.ndarray) -> tuple[Program, float]:
-    """`half` is the first 32 levels for unit-variance rows. Gives them as int8, and their input RMS."""
+def with_points(program: Program, half: np.ndarray) -> tuple[Program, float]:
+    """`half` is the first 32 points for unit-variance rows. Gives them as int8, and their input RMS."""
     input_rms = round(127 / float(np.abs(half).max()), 2)
-    levels = [int(level) or -1 for level in np.rint(half * input_rms)]
-    return replace(program, alphabet=(*levels, *(-level for level in reversed(levels)))), input_rms
+    points = [int(point) or -1 for point in np.rint(half * input_rms)]
+    return replace(program, alphabet=(*points, *(-point for point in reversed(points)))), input_rms
 
 
 def fit_alphabet(program: Program, input_rms: float, rng: np.random.Generator) -> tuple[Program, float]:
-    """Move each level to the mean of the values that it and its mirror image stand for."""
+    """Move each point to the mean of the values that it and its mirror image stand for."""
     for _ in range(LLOYD_STEPS):
         rows = rng.standard_normal((FIT_ROWS, WIDTH), np.float32)
         rows /= np.sqrt(np.square(rows).mean(axis=1, keepdims=True))
@@ -55,7 +55,7 @@ def fit_alphabet(program: Program, input_rms: float, rng: np.random.Generator) -
         current = np.array(program.alphabet[:32]) / input_rms
         centroids = ((sums - sums[::-1])[:32] + current) / ((counts + counts[::-1])[:32] + 1)
         # Plain Lloyd steps creep, so overshoot.
-        program, input_rms = with_levels(program, current + 1.8 * (centroids - current))
+        program, input_rms = with_points(program, current + 1.8 * (centroids - current))
     return program, input_rms
 
 
@@ -71,7 +71,7 @@ def race(candidates: list[Program], input_rms: float, rng: np.random.Generator) 
 def search(bits: int, window_bits: int, tries: int) -> tuple[Program, float]:
     rng = np.random.default_rng([bits, window_bits])
     quantiles = np.array([NormalDist().inv_cdf((label + 0.5) / 64) for label in range(32)])
-    program, input_rms = with_levels(Program(bits, window_bits, 0, 0, (1,) * 32 + (-1,) * 32), quantiles)
+    program, input_rms = with_points(Program(bits, window_bits, 0, 0, (1,) * 32 + (-1,) * 32), quantiles)
     for entrants in (tries // 16, tries):  # a short race first, so that the long one has a fitted alphabet
         rules = rng.integers(2**16, size=(max(1, entrants), 2)).tolist()
         winner = race([replace(program, multiplier=a, increment=b) for a, b in rules], input_rms, rng)
@@ -93,7 +93,9 @@ def main() -> None:
             bits, window_bits, arguments.tries or (1024 if window_bits <= 12 else 256)
         )
         print(f"{shape}  error {error(program, input_rms, held_out):.5f}")
-        found = json.loads(PROGRAMS_FILE.read_text()) | {shape: asdict(program) | {"input_rms": input_rms}}
+        fields = asdict(program) | {"input_rms": input_rms}
+        del fields["weights"]
+        found = json.loads(PROGRAMS_FILE.read_text()) | {shape: fields}
         lines = (f" {json.dumps(key)}: {json.dumps(found[key])}" for key in sorted(found))
         PROGRAMS_FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

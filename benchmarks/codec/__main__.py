@@ -21,10 +21,12 @@ from benchmarks.codec import encoding, error, lookup
 
 SECTIONS = {
     "error": error.against_targets,
+    "ladder": error.of_ladders,
     "peers": error.against_peers,
     "encoding": encoding.speed,
     "memory": encoding.peak_memory,
     "lookup": lookup.warm,
+    "level1": lookup.first_level,
     "cold": lookup.cold,
 }
 RESULTS = Path(__file__).parents[1] / "results"

@@ -21,6 +21,7 @@ TARGETS = {
     (3, "default"): 0.0190,
     (4, "default"): 0.0060,
 }
+LADDER_TARGETS = 0.301, 0.080, 0.022, 0.0062
 
 
 def gaussian(rows: int) -> np.ndarray:
@@ -44,6 +45,17 @@ def against_targets(scratch: Path) -> Iterator[Figure]:
         yield Figure(
             f"{bits}-bit, {effort}", error_of(decoded, rows), target, detail=f"limit {4.0**-bits:.4f}"
         )
+
+
+def of_ladders(scratch: Path) -> Iterator[Figure]:
+    """the same, after each level of a ladder"""
+    rows = gaussian(32_768)
+    trellis, signs = (packed(rows, scratch, ladder=4, signs=signs) for signs in (False, True))
+    for level, target in enumerate(LADDER_TARGETS, 1):
+        ours, plain = (
+            error_of(table.lookup(np.arange(len(rows)), level=level), rows) for table in (trellis, signs)
+        )
+        yield Figure(f"level {level}", ours, target, detail=f"signs {plain:.4f}")
 
 
 def against_peers(scratch: Path) -> Iterator[Figure]:

@@ -27,10 +27,11 @@ def large_pack(scratch: Path, rows: int, **options: Any) -> Path:
     packed(gaussian(parts.rows_per_block(256)), scratch, **options)
     small = manifest.read_manifest(scratch / "pack")
     (entry,) = small.tables
-    block = Encoded(parts.read_block(scratch / "pack", entry, 0), entry.error, 1)
+    tiers = [parts.read_block(scratch / "pack", entry, tier, 0) for tier in range(len(entry.tiers))]
+    block = Encoded(np.hstack(tiers), 1, list(entry.errors))
     origin = replace(entry.origin, tensors=(replace(entry.origin.tensors[0], rows=rows),))
     entry = replace(entry, rows=rows, origin=origin)
-    writer = PackWriter(scratch / "large", replace(small, tables=(entry,)), {})
+    writer = PackWriter(scratch / "large", replace(small, tables=(entry,)), "", {})
     with writer.session(overwrite=True):
         for index in range(entry.blocks):
             writer.write_block(0, index, block)
@@ -65,6 +66,20 @@ def warm(scratch: Path) -> Iterator[Figure]:
             peer / own,
             at_least=target,
             detail=f"{own:.0f} / {peer:.0f} ns a row",
+        )
+
+
+def first_level(scratch: Path) -> Iterator[Figure]:
+    """a ladder's level 1 against 2-bit CP, as in the lookup section"""
+    cp = gramlet.open(large_pack(scratch, WARM_ROWS), threads=1)["rows"].to("ram")
+    ladder = gramlet.open(large_pack(scratch, WARM_ROWS, ladder=2), threads=1)["rows"].to(
+        "ram", deeper="disk"
+    )
+    for count in (49_152, 1536, 48):
+        out = torch.zeros(count, 256, dtype=torch.bfloat16)
+        peer, own = race([partial(cp.lookup, out=out), partial(ladder.lookup, out=out, level=1)], count)
+        yield Figure(
+            f"speed-up at {count:,} ids", peer / own, at_least=1, detail=f"{own:.0f} / {peer:.0f} ns a row"
         )
 
 

@@ -60,11 +60,11 @@ class Expander {
     }
   }
 
-  void levels(const uint8_t* ring, int8_t* out) const {
+  void points(const uint8_t* ring, int8_t* out) const {
     for (int chunk = 0; chunk < chunks_; ++chunk, ring += 2 * half_chunk_bytes_, out += kChunk) {
       const auto [index, mirrored] = labels(ring);
-      const __m256i levels = _mm256_sub_epi8(_mm256_xor_si256(alphabet_[index], mirrored), mirrored);
-      store256(out, _mm256_permute4x64_epi64(levels, 0b11'01'10'00));
+      const __m256i points = _mm256_sub_epi8(_mm256_xor_si256(alphabet_[index], mirrored), mirrored);
+      store256(out, _mm256_permute4x64_epi64(points, 0b11'01'10'00));
     }
   }
 

@@ -38,10 +38,10 @@ class Expander {
         even_labels_(__m512(__builtin_convertvector(Integers(first_half_) << 16 >> 16, Floats))),
         odd_labels_(__m512(__builtin_convertvector(Integers(first_half_) >> 16, Floats))) {}
 
-  void levels(const uint8_t* ring, int8_t* out) const {
+  void points(const uint8_t* ring, int8_t* out) const {
     for (int chunk = 0; chunk < chunks_; ++chunk, ring += chunk_bytes_, out += kChunk) {
-      const __m512i levels = _mm512_permutex2var_epi16(first_half_, labels(ring), second_half_);
-      _mm256_storeu_si256(reinterpret_cast<__m256i*>(out), _mm512_cvtepi16_epi8(levels));
+      const __m512i points = _mm512_permutex2var_epi16(first_half_, labels(ring), second_half_);
+      _mm256_storeu_si256(reinterpret_cast<__m256i*>(out), _mm512_cvtepi16_epi8(points));
     }
   }
 
@@ -73,8 +73,8 @@ class Expander {
   }
 
   // The bfloat16 is in the upper half of each 32 bits.
-  static __m512i rounded(__m512 levels, float gain) {
-    const __m512i bits = _mm512_castps_si512(_mm512_mul_ps(levels, _mm512_set1_ps(gain)));
+  static __m512i rounded(__m512 points, float gain) {
+    const __m512i bits = _mm512_castps_si512(_mm512_mul_ps(points, _mm512_set1_ps(gain)));
     const __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
     return _mm512_add_epi32(_mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff)), odd);
   }

@@ -1,6 +1,6 @@
-// Staged records to rows. A level has 8 significant bits and so has a gain: their product is exact in
-// float32, and a value is rounded only when the mean is added and when it is narrowed.
-// Needs: Expander, whose levels() fills whole chunks and whose optional bfloat16() scales them too.
+// Staged records to rows. A gain has 8 significant bits and a sum of points has 15: their product is exact
+// in float32, so a value is rounded only when the mean is added and when it is narrowed.
+// Needs: Expander, whose points() fills whole chunks and whose optional bfloat16() scales them too.
 
 template <Output Type>
 inline auto narrow(float value) {
@@ -9,31 +9,44 @@ inline auto narrow(float value) {
   else return to_bfloat16(value);
 }
 
+template <Output Type, class Integer, class Value>
+inline void scale(const Integer* code, int width, float gain, const float* mean, Value* __restrict out) {
+  if (mean)
+    for (int t = 0; t < width; ++t) out[t] = narrow<Type>(gain * code[t] + mean[t]);
+  else
+    for (int t = 0; t < width; ++t) out[t] = narrow<Type>(gain * code[t]);
+}
+
 template <Output Type, class Isa = Expander>
 void decode_as(const DecodeJob& job) {
   using Value = decltype(narrow<Type>(0));
   const Isa expander(job.codec);
   const int width = job.codec.width;
-  alignas(64) int8_t levels[kMaxWidth];
-  Value* __restrict out = static_cast<Value*>(job.out);
-  for (int index = 0; index < job.count; ++index, out += width) {
-    const auto [ring, mean, gain] = job.rows[index];
-    if (!ring) {
-      std::fill_n(out, width, Value{});
-      continue;
-    }
+  alignas(64) int8_t points[kMaxWidth];
+  alignas(64) int16_t sum[kMaxWidth];
+  for (int index = 0; index < job.count; ++index) {
+    const auto [rings, levels, gain, mean, buffer] = job.rows[index];
+    Value* out = static_cast<Value*>(buffer);
     if constexpr (Type == Output::kBfloat16 && Isa::kScalesAlphabet) {
-      if (!mean && width % kChunk == 0) {
-        job.stream ? expander.template bfloat16<true>(ring, gain, out)
-                   : expander.template bfloat16<false>(ring, gain, out);
+      if (levels == 1 && !mean && width % kChunk == 0) {
+        if (job.stream) expander.template bfloat16<true>(rings, gain, out);
+        else expander.template bfloat16<false>(rings, gain, out);
         continue;
       }
     }
-    expander.levels(ring, levels);
-    if (mean)
-      for (int t = 0; t < width; ++t) out[t] = narrow<Type>(gain * levels[t] + mean[t]);
-    else
-      for (int t = 0; t < width; ++t) out[t] = narrow<Type>(gain * levels[t]);
+    if (levels == 0) {
+      std::fill_n(out, width, Value{});
+    } else if (levels == 1) {
+      expander.points(rings, points);
+      scale<Type>(points, width, gain, mean, out);
+    } else {
+      for (int level = 0; level < levels; ++level) {
+        expander.points(rings + level * job.codec.ring_bytes(), points);
+        const int16_t weight = job.codec.weights[level];
+        for (int t = 0; t < width; ++t) sum[t] = (level ? sum[t] : 0) + weight * points[t];
+      }
+      scale<Type>(sum, width, gain, mean, out);
+    }
   }
 }
 

@@ -1,11 +1,12 @@
-// Rows to records: centre, scale, search, then store the gain that restores the norm.
+// Rows to records. A row is centred; then each level codes what the levels before it left, and stores the
+// gain for their sum. A CP row has one level.
 // Needs: Viterbi, Expander.
 
 // Sums in one fixed order, so that every instruction set rounds alike.
-inline double energy(const double* values, int padded_width) {
+inline double dot(const double* a, const double* b, int padded_width) {
   double partial[8] = {};
   for (int at = 0; at < padded_width; at += 8)
-    for (int i = 0; i < 8; ++i) partial[i] += values[at + i] * values[at + i];
+    for (int i = 0; i < 8; ++i) partial[i] += a[at + i] * b[at + i];
   double sum = 0;
   for (double part : partial) sum += part;
   return sum;
@@ -16,53 +17,91 @@ class Encoder {
  public:
   explicit Encoder(const EncodeJob& job)
       : job_(job), codec_(job.codec), width_(codec_.width), padded_(codec_.chunks() * kChunk),
-        viterbi_(codec_, job.search), plain_(padded_), centred_(padded_), rounded_(width_), targets_(width_),
-        symbols_(size_t(padded_) * kLanes), ring_(codec_.ring_bytes()), levels_(padded_) {}
+        viterbi_(codec_, job.search), scratch_(padded_), rounded_(width_), targets_(width_),
+        symbols_(size_t(padded_) * kLanes), ring_(codec_.ring_bytes()), points_(padded_) {
+    for (Row& row : rows_) row.values.resize(padded_), row.code.resize(padded_);
+  }
 
   void encode_batch(int64_t first, int count) {
-    Norm norms[kLanes];
-    for (int lane = 0; lane < count; ++lane) norms[lane] = load_row(first + lane, lane);
-    viterbi_.run(targets_.data(), symbols_.data());
     for (int lane = 0; lane < count; ++lane) {
-      uint8_t* record = job_.records + (first + lane) * codec_.record_bytes();
-      write_code(lane, record);
-      // The gain and the error come from what a decoder will produce, not from what the search believes.
-      codec_.unroll(record, ring_.data());
-      Expander(codec_).levels(ring_.data(), levels_.data());
-      const uint16_t gain = restoring_gain(norms[lane].energy);
-      store<uint16_t>(record + codec_.code_bytes(), gain | (norms[lane].centred ? kCentred : 0));
-      job_.squares[2 * (first + lane)] =
-          squared_error(first + lane, from_bfloat16(gain), norms[lane].centred);
+      centre(first + lane, rows_[lane]);
+      aim(lane, rows_[lane].values.data(), rows_[lane].energy);
+    }
+    for (int level = 0; level < codec_.levels; ++level) {
+      viterbi_.run(targets_.data(), symbols_.data());
+      for (int lane = 0; lane < count; ++lane) finish_level(first + lane, lane, level);
     }
   }
 
  private:
-  struct Norm {
-    double energy;
+  struct Row {
+    std::vector<double> values;  // less the mean, if centred
+    std::vector<double> code;    // what the gain multiplies: whole numbers
     bool centred;
+    double energy;  // of the values
   };
 
-  // A row is centred only if that shortens it. Zero and tiny rows would otherwise drown in the mean.
-  Norm load_row(int64_t index, int lane) {
-    const int width = width_;
-    const float* row = job_.rows + index * width;
-    const float* mean = job_.means.of(job_.first_row + index, width);
-    double *plain = plain_.data(), *centred = centred_.data();
-    for (int t = 0; t < width; ++t) plain[t] = row[t], centred[t] = double(row[t]) - mean[t];
-    const double plain_energy = energy(plain, padded_), centred_energy = energy(centred, padded_);
-    require(std::isfinite(plain_energy + centred_energy), "a row or a mean is not finite");
-    job_.squares[2 * index + 1] = plain_energy;
-    const Norm norm{std::min(plain_energy, centred_energy), centred_energy < plain_energy};
+  double energy(const double* values) const { return dot(values, values, padded_); }
+  double* squares(int64_t index) const { return job_.squares + index * (1 + codec_.levels); }
 
-    const double* values = norm.centred ? centred : plain;
+  // A row is centred only if that shortens it. Zero and tiny rows would otherwise drown in the mean.
+  void centre(int64_t index, Row& row) {
+    const float* source = job_.rows + index * width_;
+    const float* mean = job_.means.of(job_.first_row + index, width_);
+    for (int t = 0; t < width_; ++t) row.values[t] = source[t], scratch_[t] = double(source[t]) - mean[t];
+    const double plain = energy(row.values.data()), centred = energy(scratch_.data());
+    require(std::isfinite(plain + centred), "a row or a mean is not finite");
+    row.centred = centred < plain;
+    if (row.centred) row.values.swap(scratch_);
+    row.energy = std::min(plain, centred);
+    squares(index)[0] = plain;
+  }
+
+  // Scales values to the alphabet, and makes them a lane's next targets.
+  void aim(int lane, const double* values, double energy) {
+    const int width = width_;
     const double wanted_rms = double(job_.search.input_rms) * Viterbi<K>::kResolution;
-    const double scale = norm.energy > 0 ? wanted_rms / std::sqrt(norm.energy / width) : 0;
+    const double scale = energy > 0 ? wanted_rms / std::sqrt(energy / width) : 0;
     int16_t* rounded = rounded_.data();
     for (int t = 0; t < width; ++t)
       rounded[t] = std::clamp(int32_t(values[t] * scale), -INT16_MAX, INT16_MAX);
     Slot* targets = targets_.data();
     for (int t = 0; t < width; ++t) targets[t].lanes[lane] = rounded[t];
-    return norm;
+  }
+
+  // The gain and the error come from what a decoder will produce, not from what the search believes.
+  void finish_level(int64_t index, int lane, int level) {
+    Row& row = rows_[lane];
+    uint8_t* record = job_.records + (index * codec_.levels + level) * codec_.record_bytes();
+    write_code(lane, record);
+    codec_.unroll(record, ring_.data());
+    Expander(codec_).points(ring_.data(), points_.data());
+
+    // A first level read alone has no weight, which makes its record a CP record.
+    const double earlier = level == 0 ? 0 : level == 1 ? codec_.weights[0] : 1;
+    const int weight = level == 0 ? 1 : codec_.weights[level];
+    double* code = row.code.data();
+    int32_t peak = 1;
+    for (int t = 0; t < width_; ++t) {
+      code[t] = earlier * code[t] + weight * points_[t];
+      peak = std::max(peak, std::abs(int32_t(code[t])));
+    }
+
+    constexpr double kLargestValue = 0x1.f8p127;  // stays finite through rounding to bfloat16
+    const double code_energy = std::max(energy(code), 1.0);
+    const double fitted = std::max(0.0, dot(row.values.data(), code, padded_) / code_energy);
+    const double wanted = job_.search.restore_norm ? std::sqrt(row.energy / code_energy) : fitted;
+    const uint16_t stored = to_bfloat16(float(std::min(wanted, kLargestValue / peak)));
+    store<uint16_t>(record + codec_.code_bytes(), stored | (row.centred ? kCentred : 0));
+
+    squares(index)[1 + level] = residual(row, from_bfloat16(stored));
+    if (level + 1 < codec_.levels) aim(lane, scratch_.data(), residual(row, fitted));
+  }
+
+  // Leaves values - gain * code in scratch_, and returns its energy.
+  double residual(const Row& row, double gain) {
+    for (int t = 0; t < width_; ++t) scratch_[t] = row.values[t] - gain * row.code[t];
+    return energy(scratch_.data());
   }
 
   void write_code(int lane, uint8_t* record) const {
@@ -74,34 +113,16 @@ class Encoder {
     }
   }
 
-  uint16_t restoring_gain(double energy) const {
-    int32_t code_energy = 0, peak = 0;
-    for (int t = 0; t < width_; ++t) {
-      const int32_t square = levels_[t] * levels_[t];
-      code_energy += square, peak = std::max(peak, square);
-    }
-    constexpr double kLargestValue = 0x1.f8p127;  // stays finite through rounding to bfloat16
-    return to_bfloat16(
-        float(std::sqrt(std::min(energy / code_energy, kLargestValue * kLargestValue / peak))));
-  }
-
-  double squared_error(int64_t index, float gain, bool centred) {
-    const float* row = job_.rows + index * width_;
-    const float* mean = job_.means.of(job_.first_row + index, width_);
-    const float weight = centred;
-    for (int t = 0; t < width_; ++t) plain_[t] = double(row[t]) - (gain * levels_[t] + weight * mean[t]);
-    return energy(plain_.data(), padded_);
-  }
-
   const EncodeJob& job_;
   const Codec& codec_;
   const int width_, padded_;
   Viterbi<K> viterbi_;
-  std::vector<double> plain_, centred_;
+  Row rows_[kLanes];
+  std::vector<double> scratch_;
   std::vector<int16_t> rounded_;
   std::vector<Slot> targets_;
   std::vector<uint8_t> symbols_, ring_;
-  std::vector<int8_t> levels_;
+  std::vector<int8_t> points_;
 };
 
 template <int K>

@@ -1,4 +1,4 @@
-// NEON on 64-bit Arm, where one table instruction looks up all 64 levels.
+// NEON on 64-bit Arm, where one table instruction looks up all 64 points.
 #if defined(__aarch64__)
 #include <arm_neon.h>
 
@@ -36,7 +36,7 @@ class Expander {
     for (int label = 0; label < kLabels; ++label) alphabet_floats_[label] = codec.alphabet[label];
   }
 
-  void levels(const uint8_t* ring, int8_t* out) const {
+  void points(const uint8_t* ring, int8_t* out) const {
     for (int t = 0; t < width_; t += 16, ring += 2 * bits_)
       vst1q_s8(out + t, vqtbl4q_s8(alphabet_, labels(ring)));
   }

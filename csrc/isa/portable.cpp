@@ -30,7 +30,7 @@ class Expander {
 
   explicit Expander(const Codec& codec) : codec_(codec) {}
 
-  void levels(const uint8_t* ring, int8_t* __restrict out) const {
+  void points(const uint8_t* ring, int8_t* __restrict out) const {
     for (int t = 0; t < codec_.width; t += 8, ring += codec_.bits) {
       auto stream = load<uint64_t>(ring);
       for (int i = 0; i < 8; ++i, stream >>= codec_.bits)

@@ -27,7 +27,7 @@ class Viterbi {
         seam_(std::min(search.seam, width_)), metrics_(states_), spare_(states_),
         decisions_(size_t(width_) * states_ / kPerWord) {
     for (int label = 0; label < kLabels; ++label)
-      levels_[label].lanes = splat(codec.alphabet[label] * kResolution);
+      points_[label].lanes = splat(codec.alphabet[label] * kResolution);
     for (int group = 0; group < groups_; ++group)
       for (int n = 0; n < kBranches; ++n)
         for (int j = 0; j < kBranches; ++j)
@@ -93,7 +93,7 @@ class Viterbi {
     const Lanes refund = Lanes(Words(lowest_ & splat(~kTag)) - Words(splat(kFloor)));
     Slot costs[kLabels];
     for (int label = 0; label < kLabels; ++label) {
-      const Lanes miss = subtract_saturated(target, levels_[label].lanes);
+      const Lanes miss = subtract_saturated(target, points_[label].lanes);
       const Lanes cost = minimum(multiply_high(miss, miss), splat(kCeiling >> K));
       costs[label].lanes = subtract_saturated(shift_left(cost, K), refund);
     }
@@ -161,7 +161,7 @@ class Viterbi {
   }
 
   const int width_, states_, groups_, seam_;
-  Slot levels_[kLabels];
+  Slot points_[kLabels];
   Lanes lowest_;                        // of metrics_
   std::vector<uint16_t> cost_offsets_;  // in bytes, for each window in the order that step() visits them
   std::vector<Slot> metrics_, spare_;   // [states]

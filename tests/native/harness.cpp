@@ -45,7 +45,9 @@ class Exercise {
       alphabet[label] = -(alphabet[kLabels - 1 - label] = 1 + below(127));
     const int window_bits = std::min(std::max(bits + 4, longest - below(3)), bits * width);
     const uint16_t multiplier = below(1 << 16), increment = below(1 << 16);
-    return {width, bits, window_bits, multiplier, increment, alphabet};
+    std::vector<int> weights(1 + below(kMaxLevels) * below(2));
+    for (int& weight : weights) weight = 1 + below(256 / weights.size());
+    return {width, bits, window_bits, multiplier, increment, alphabet, weights};
   }
 
   Means random_means(int width) {
@@ -58,9 +60,9 @@ class Exercise {
     constexpr float kScales[] = {1, 1, 1, 0, 1e-42f, 1e-20f, 1e38f};
     std::vector<float> rows(kRows * codec.width);
     for (size_t at = 0; at < rows.size(); ++at) rows[at] = noise() * kScales[at / codec.width % 7];
-    std::vector<uint8_t> records(kRows * codec.record_bytes());
-    std::vector<double> squares(2 * kRows);
-    const Search search{50, codec.width < 32 ? 0 : 1 + below(80)};
+    std::vector<uint8_t> records(kRows * codec.levels * codec.record_bytes());
+    std::vector<double> squares(kRows * (1 + codec.levels));
+    const Search search{50, codec.width < 32 ? 0 : 1 + below(80), below(2) == 1};
     EncodeJob job{codec, search, means, rows.data(), kFirstRow, kRows, records.data(), squares.data()};
     encode(backend_, job, 1 + below(3));
     absorb(records.data(), records.size());
@@ -69,30 +71,44 @@ class Exercise {
   }
 
   std::vector<uint8_t> random_records(const Codec& codec) {
-    std::vector<uint8_t> records(kRows * codec.record_bytes());
+    std::vector<uint8_t> records(kRows * codec.levels * codec.record_bytes());
     for (uint8_t& byte : records) byte = below(256);
     // Any gain but NaN, whose bits no standard fixes.
-    for (int row = 1; row <= kRows; ++row) records[row * codec.record_bytes() - 1] &= 0xfe;
+    for (int row = 1; row <= kRows * codec.levels; ++row) records[row * codec.record_bytes() - 1] &= 0xfe;
     return records;
   }
 
   void look_up(const Codec& codec, const Means& means, const std::vector<uint8_t>& records, int count = 45) {
-    std::vector<std::vector<uint8_t>> parts;
-    for (int row = 0; row < kRows; row += kPartRows)
-      parts.emplace_back(records.begin() + row * codec.record_bytes(),
-                         records.begin() + std::min(row + kPartRows, kRows) * codec.record_bytes());
+    const int size = codec.record_bytes(), row_bytes = codec.levels * size;
+    std::vector<std::vector<uint8_t>> parts[2];
+    std::vector<Tier> tiers;
+    for (int tier = 0; tier < std::min(2, codec.levels); ++tier) {
+      const int skipped = tier * size, kept = tier ? row_bytes - size : size;
+      for (int first = 0; first < kRows; first += kPartRows) {
+        auto& part = parts[tier].emplace_back(std::min(kPartRows, kRows - first) * kept);
+        for (size_t row = 0; row < part.size() / kept; ++row)
+          std::memcpy(&part[row * kept], &records[(first + row) * row_bytes + skipped], kept);
+      }
+      tiers.push_back({{parts[tier].begin(), parts[tier].end()}, size_t(kept), kFirstRow, below(2) == 1});
+    }
     std::vector<int64_t> ids = {
         INT64_MIN, INT64_MAX, -1, 0, kFirstRow - 1, kFirstRow + kRows, (1ll << 32) + kFirstRow};
     while (int(ids.size()) < count) ids.push_back(kFirstRow + ids.size() % kRows);
 
-    const Table shard(backend_, codec, means, {parts.begin(), parts.end()},
-                      {kFirstRow, kFirstRow, kFirstRow + kRows, true, below(2) == 1});
-    shard.prefetch({ids.data(), count, true});
+    std::vector<int32_t> levels(count);
+    for (int32_t& level : levels) level = 1 + below(codec.levels);
+    const Request first{count, {ids.data(), true}, {}, 1, false};
+    const Request deeper{count, first.ids, {levels.data(), false}, 1, true};
+
+    const Table shard(backend_, codec, means, tiers, {kFirstRow, kFirstRow + kRows, true});
+    shard.prefetch(deeper);
     for (Output output : {Output::kFloat32, Output::kFloat16, Output::kBfloat16}) {
       const size_t bytes = size_t(count) * codec.width * output_bytes(output);
       void* out = operator new(bytes, std::align_val_t(64));
-      shard.lookup({ids.data(), count, true}, output, out, 2);
-      absorb(out, bytes);
+      for (const Request& request : {first, deeper}) {
+        shard.lookup(request, output, out, 2);
+        absorb(out, bytes);
+      }
       operator delete(out, std::align_val_t(64));
     }
   }

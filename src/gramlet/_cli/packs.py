@@ -58,11 +58,12 @@ def plan(
     )
     print(f"\nEncoding time is for {_kernels(report['threads'])}, and leaves out reading the source.")
     print_table(
-        ("format", "size", "smaller", "error", "time"),
+        ("format", "size", "level 1", "smaller", "error", "time"),
         (
             (
-                f"--bits {row['bits']} --effort {row['effort']}",
+                row["flags"],
                 f"{format_bytes(report['source_bytes'])} to {format_bytes(row['bytes'])}",
+                format_bytes(row["first_level_bytes"]) if row["codec"] != "cp" else "",
                 f"{report['source_bytes'] / row['bytes']:.1f}x",
                 "unknown" if row["error"] is None else f"{row['error']:.4f}",
                 format_duration(row["seconds"]),
@@ -95,7 +96,9 @@ def _print_premises(tables: list[dict[str, Any]]) -> None:
 def compress(
     source: Source,
     out: Annotated[Path, Argument(help="The folder for the pack.")],
-    bits: Annotated[int, Option(help="Bits per value, 1 to 4.")] = 2,
+    bits: Annotated[int | None, Option(help="Bits per value, 1 to 4.  [default: 2]")] = None,
+    ladder: Annotated[int | None, Option(help="Instead of --bits: 1 to 4 levels of one bit each.")] = None,
+    signs: Annotated[bool, Option("--signs", help="Use plain sign codes as a ladder's levels.")] = False,
     effort: Annotated[str, Option(help="fast, default or best: more time for less error.")] = "default",
     tensor: Tensors = None,
     threads: Threads = None,
@@ -108,6 +111,8 @@ def compress(
             source,
             out,
             bits=bits,
+            ladder=ladder,
+            signs=signs,
             effort=effort,
             tensor=tensor,
             threads=threads,
@@ -127,33 +132,47 @@ def inspect(pack: PackPath, as_json: AsJson = False) -> None:
         print(json.dumps(report, indent=1))
         return
     print_table(
-        ("table", "rows", "width", "bits", "effort", "size", "error"),
+        ("table", "rows", "width", "code", "bits", "effort", "size", "error"),
         (
-            (*_shape(t), str(t["bits"]), t["effort"], format_bytes(t["bytes"]), f"{t['error']:.4f}")
+            (
+                *_shape(t),
+                t["codec"],
+                str(t["bits"]),
+                t["effort"],
+                format_bytes(t["bytes"]),
+                ", ".join(f"{error:.4f}" for error in t["level_errors"]),
+            )
             for t in report["tables"]
         ),
     )
     source = report["source"] + (f" at {report['revision']}" if report["revision"] else "")
     before, after = report["source_bytes"], report["bytes"]
     print(f"From {source}: {format_bytes(before)} to {format_bytes(after)}, {before / after:.1f}x smaller.")
+    if (first := sum(table["first_level_bytes"] for table in report["tables"])) < after:
+        print(f"Level 1 alone is {format_bytes(first)}, {before / first:.1f}x smaller.")
 
 
-def verify(pack: PackPath) -> None:
+def verify(
+    pack: PackPath, level: Annotated[int | None, Option(help="1 checks a ladder's first level alone.")] = None
+) -> None:
     """Check every byte of a pack against its checksums."""
     with meter("verifying") as progress:
-        gramlet.verify(pack, progress=progress)
+        gramlet.verify(pack, level=level, progress=progress)
     print(f"{pack} is whole.")
 
 
 def decompress(
     pack: PackPath,
     out: Annotated[Path, Argument(help="A .safetensors file, or a folder for one file per table.")],
+    level: Annotated[
+        int | None, Option(help="How many of a ladder's levels to read.  [default: all]")
+    ] = None,
     threads: Threads = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write a pack's tables with the source's own names, types and scales."""
     with meter("decompressing") as progress:
-        gramlet.decompress(pack, out, threads=threads, overwrite=overwrite, progress=progress)
+        gramlet.decompress(pack, out, level=level, threads=threads, overwrite=overwrite, progress=progress)
     print(f"Wrote {out}.")
 
 

@@ -1,33 +1,67 @@
 """Which of the shipped programs serves each rate, effort and width. tools/search_programs.py finds them."""
 
 import json
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 from gramlet._codecs.program import Program, Search
 from gramlet._errors import GramletError
 
 PROGRAMS_FILE = Path(__file__).with_name("programs.json")
+DEFAULT_BITS = 2
 EFFORTS = ("fast", "default", "best")
 SEAM = {"fast": 32, "default": 48, "best": 256}  # values searched on each side of the ring's seam
 # Each window bit doubles the work. For each rate: short rings, then the three efforts.
 WINDOW_BITS = {1: (5, 8, 10, 13), 2: (6, 10, 12, 14), 3: (7, 9, 12, 14), 4: (8, 10, 12, 14)}
+# A level's weight follows the RMS of the Gaussian residual that it codes.
+TRELLIS_WEIGHTS = (128, 67, 35, 18)
+SIGN_WEIGHTS = (120, 73, 40, 23)
+SIGNS = Program(1, 5, 2**15, 0, (-127,) * 32 + (127,) * 32)  # the label depends on a window's first bit alone
 
 
-def check_settings(bits: int, effort: str) -> None:
-    if type(bits) is not int or bits not in WINDOW_BITS:
-        raise GramletError(f"bits must be 1, 2, 3 or 4, not {bits!r}")
-    if effort not in EFFORTS:
-        raise GramletError(f"effort must be {', '.join(EFFORTS[:-1])} or {EFFORTS[-1]}, not {effort!r}")
+@dataclass(frozen=True)
+class Format:
+    """What the user asked for: CP at some `bits`, or a `ladder` of 1-bit levels."""
 
+    bits: int | None = None
+    ladder: int | None = None
+    signs: bool = False
+    effort: str = "default"
 
-def choose_code(bits: int, effort: str, width: int) -> tuple[Program, Search]:
-    shortest, *by_effort = WINDOW_BITS[bits]
-    # Paths need room to settle on a state at the seam. Below these measured widths, a shorter window wins.
-    windows = by_effort[: EFFORTS.index(effort) + 1]
-    fitting = [window for window in windows if width >= max(40, (window - bits) ** 2 / bits)]
-    program, input_rms = _load(f"{bits}:{max(fitting, default=shortest)}")
-    return program, Search(input_rms, SEAM[effort] if fitting else 0)
+    def __post_init__(self) -> None:
+        for name, value in (("bits", self.bits), ("ladder", self.ladder)):
+            if value is not None and (type(value) is not int or not 1 <= value <= 4):
+                raise GramletError(f"{name} must be 1, 2, 3 or 4, not {value!r}")
+        if self.bits and self.ladder:
+            raise GramletError("give bits or ladder, not both: a ladder has one bit per level")
+        if self.signs and not self.ladder:
+            raise GramletError("signs are a code for a ladder's levels: give ladder too")
+        if self.effort not in EFFORTS:
+            raise GramletError(f"effort must be fast, default or best, not {self.effort!r}")
+
+    def __str__(self) -> str:
+        size = f"--ladder {self.ladder}" if self.ladder else f"--bits {self.bits or DEFAULT_BITS}"
+        return f"{size} --signs" if self.signs else f"{size} --effort {self.effort}"
+
+    @property
+    def codec(self) -> Literal["cp", "ladder", "signs"]:
+        return "signs" if self.signs else "ladder" if self.ladder else "cp"
+
+    def code(self, width: int) -> tuple[Program, Search]:
+        if self.signs:
+            # Scaled up, so that no value is too small to have a sign. Restoring the norm adds 11% of error.
+            return replace(SIGNS, weights=SIGN_WEIGHTS[: self.ladder]), Search(127, 8, restore_norm=False)
+        bits = 1 if self.ladder else self.bits or DEFAULT_BITS
+        shortest, *by_effort = WINDOW_BITS[bits]
+        # Paths need room to settle on a state at the seam. Below these widths, a shorter window wins.
+        windows = by_effort[: EFFORTS.index(self.effort) + 1]
+        fitting = [window for window in windows if width >= max(40, (window - bits) ** 2 / bits)]
+        program, input_rms = _load(f"{bits}:{max(fitting, default=shortest)}")
+        if self.ladder:
+            program = replace(program, weights=TRELLIS_WEIGHTS[: self.ladder])
+        return program, Search(input_rms, SEAM[self.effort] if fitting else 0)
 
 
 def shipped_shapes() -> list[str]:

@@ -6,22 +6,34 @@ import numpy as np
 
 LABEL_BITS = 6
 MIN_WIDTH, MAX_WIDTH = 8, 16384
+MAX_LEVELS = 4
 GAIN_BYTES = 2
 CENTRED = 0x8000  # in a gain's sign bit: add the mean of the row's head
 
 
 @dataclass(frozen=True)
 class Program:
-    """Value t of a row is alphabet[label(the window of bits that starts at bit t * bits)]."""
+    """Value t of a row is alphabet[label(the window of bits that starts at bit t * bits)].
+
+    A ladder has a record for each of its `weights`, and decodes to their weighted sum.
+    """
 
     bits: int
     window_bits: int
     multiplier: int
     increment: int
-    alphabet: tuple[int, ...]  # 64 non-zero int8 levels; the second half mirrors the first
+    alphabet: tuple[int, ...]  # 64 non-zero int8 points; the second half mirrors the first
+    weights: tuple[int, ...] = (1,)
 
     def __post_init__(self) -> None:
-        numbers = (self.bits, self.window_bits, self.multiplier, self.increment, *self.alphabet)
+        numbers = (
+            self.bits,
+            self.window_bits,
+            self.multiplier,
+            self.increment,
+            *self.alphabet,
+            *self.weights,
+        )
         if not (
             all(type(number) is int for number in numbers)
             and 1 <= self.bits <= 4
@@ -29,15 +41,21 @@ class Program:
             and 0 <= self.multiplier < 2**16
             and 0 <= self.increment < 2**16
             and len(self.alphabet) == 2**LABEL_BITS
-            and all(0 < abs(level) < 128 for level in self.alphabet)
-            and self.alphabet == tuple(-level for level in reversed(self.alphabet))
+            and all(0 < abs(point) < 128 for point in self.alphabet)
+            and self.alphabet == tuple(-point for point in reversed(self.alphabet))
+            and 1 <= len(self.weights) <= MAX_LEVELS
+            and 0 < min(self.weights) <= sum(self.weights) <= 256  # so that sums fit 16 bits
         ):
             raise ValueError("the trellis program is invalid")
+
+    @property
+    def levels(self) -> int:
+        return len(self.weights)
 
     def labels(self, windows: np.ndarray) -> np.ndarray:
         return (self.multiplier * windows + self.increment) % 2**16 >> (16 - LABEL_BITS)
 
-    def levels(self, windows: np.ndarray) -> np.ndarray:
+    def points(self, windows: np.ndarray) -> np.ndarray:
         return np.array(self.alphabet)[self.labels(windows)]
 
     def code_bytes(self, width: int) -> int:
@@ -53,6 +71,7 @@ class Search:
 
     input_rms: float  # rows are scaled to this, in the alphabet's units
     seam: int  # values on each side of the ring's seam that choose the state there; 0 tries every state
+    restore_norm: bool = True  # or else store the least-squares gain
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,8 +12,8 @@ import numpy as np
 from gramlet._checkpoints.discovery import find_tables
 from gramlet._checkpoints.matrix import Matrix, Piece
 from gramlet._checkpoints.tensors import Checkpoint
-from gramlet._codecs.catalogue import check_settings, choose_code
-from gramlet._codecs.program import MAX_WIDTH, MIN_WIDTH, Means, Program, Search
+from gramlet._codecs.catalogue import Format
+from gramlet._codecs.program import MAX_WIDTH, MIN_WIDTH, Means
 from gramlet._convert.centring import choose_means
 from gramlet._convert.sampling import take_sample
 from gramlet._errors import GramletError
@@ -35,7 +35,9 @@ def compress(
     source: Location,
     out: Location,
     *,
-    bits: int = 2,
+    bits: int | None = None,
+    ladder: int | None = None,
+    signs: bool = False,
     effort: str = "default",
     tensor: str | Sequence[str] | None = None,
     threads: int | None = None,
@@ -49,7 +51,9 @@ def compress(
 
     Args:
         source: a checkpoint folder, a .safetensors or .npy file, or a Hub id.
-        bits: per value, 1 to 4.
+        bits: per value, 1 to 4; by default 2.
+        ladder: in place of `bits`, this many 1-bit levels, which can be read to any depth.
+        signs: plain sign codes as a ladder's levels, the baseline for its trellis codes.
         effort: "fast", "default" or "best". It changes time and error, not size.
         tensor: the matrices to compress, in place of the tables that are recognised.
         threads: for encoding; by default, one for each core.
@@ -57,23 +61,18 @@ def compress(
         overwrite: replace the pack in `out`, once the new one is whole.
         progress: called with the rows done and the rows in all.
     """
-    check_settings(bits, effort)
+    wanted = Format(bits, ladder, signs, effort)
     cpu.isa()
     encoders, folder = cpu.thread_count(threads), Path(out)
     checkpoint = Checkpoint(source, revision)
     matrices = source_tables(checkpoint, tensor)
-    codes = [choose_code(bits, effort, matrix.width) for matrix in matrices]
-    needed = sum(
-        m.rows * program.record_bytes(m.width) for m, (program, _) in zip(matrices, codes, strict=True)
-    )
-    writer.check_destination(folder, needed, overwrite)
+    writer.check_destination(folder, sum(record_bytes(matrix, wanted) for matrix in matrices), overwrite)
 
     versions = _versions(checkpoint, matrices)
-    jobs = [_prepare(index, matrix, effort, *codes[index]) for index, matrix in enumerate(matrices)]
-    draft = manifest.Manifest(
-        checkpoint.store.location, checkpoint.store.revision, tuple(j.entry for j in jobs)
-    )
-    pack = writer.PackWriter(folder, draft, versions)
+    jobs = [_prepare(index, matrix, wanted) for index, matrix in enumerate(matrices)]
+    store = checkpoint.store
+    draft = manifest.Manifest(store.location, store.revision, tuple(job.entry for job in jobs))
+    pack = writer.PackWriter(folder, draft, str(wanted), versions)
     with pack.session(overwrite):
         _encode_missing_blocks(pack, jobs, encoders, progress or (lambda done, total: None))
         if _versions(checkpoint, matrices) != versions:
@@ -93,12 +92,18 @@ def source_tables(checkpoint: Checkpoint, tensor: str | Sequence[str] | None) ->
     return matrices
 
 
+def record_bytes(matrix: Matrix, wanted: Format) -> int:
+    program, _ = wanted.code(matrix.width)
+    return matrix.rows * program.levels * program.record_bytes(matrix.width)
+
+
 def _versions(checkpoint: Checkpoint, matrices: list[Matrix]) -> dict[str, str]:
     files = {tensor.file for matrix in matrices for tensor in matrix.tensors}
     return {file: checkpoint.store.version(file) for file in sorted(files)}
 
 
-def _prepare(index: int, matrix: Matrix, effort: str, program: Program, search: Search) -> _Job:
+def _prepare(index: int, matrix: Matrix, wanted: Format) -> _Job:
+    program, search = wanted.code(matrix.width)
     sample = take_sample(matrix)
     means = choose_means(matrix, sample)
     means_file = None
@@ -106,7 +111,8 @@ def _prepare(index: int, matrix: Matrix, effort: str, program: Program, search: 
         checksum = manifest.crc32(parts.dump_means(means.vectors))
         means_file = manifest.MeansFile(writer.means_name(index), checksum, means.starts)
     block_rows = parts.rows_per_block(matrix.width)
-    part_rows = parts.rows_per_part(program.record_bytes(matrix.width))
+    part_rows = parts.rows_per_part(max(1, program.levels - 1) * program.record_bytes(matrix.width))
+    numbers = range(-(-matrix.rows // part_rows))
     identity = hashlib.sha256(
         repr((matrix.name, matrix.rows, program, search, means_file, block_rows)).encode()
     )
@@ -116,16 +122,17 @@ def _prepare(index: int, matrix: Matrix, effort: str, program: Program, search: 
         id=identity.hexdigest()[:16],
         rows=matrix.rows,
         width=matrix.width,
-        codec="cp",
+        codec=wanted.codec,
         program=program,
-        effort=effort,
+        effort=wanted.effort,
         search=search,
-        error=0.0,
+        errors=(0.0,) * program.levels,
         means=means_file,
         block_rows=block_rows,
         part_rows=part_rows,
-        parts=tuple(
-            manifest.Part(writer.part_name(index, n), "") for n in range(-(-matrix.rows // part_rows))
+        tiers=tuple(
+            tuple(manifest.Part(writer.part_name(index, tier, number), "") for number in numbers)
+            for tier in range(min(2, program.levels))
         ),
         origin=manifest.Origin(
             family=matrix.family,
@@ -159,13 +166,11 @@ def _encode_missing_blocks(
         if entry.means:
             pack.write_file(entry.means.file, parts.dump_means(job.means.vectors))
         missing = [block for block in range(entry.blocks) if (index, block) not in pack.written]
-        for block, rows in zip(
-            missing, _read_ahead(job.matrix, map(entry.block_range, missing)), strict=True
-        ):
+        blocks = _read_ahead(job.matrix, map(entry.block_range, missing))
+        for block, rows in zip(missing, blocks, strict=True):
             first_row = entry.block_range(block).start
-            pack.write_block(
-                index, block, cpu.encode(entry.program, entry.search, job.means, rows, first_row, threads)
-            )
+            encoded = cpu.encode(entry.program, entry.search, job.means, rows, first_row, threads)
+            pack.write_block(index, block, encoded)
             done += len(rows)
             progress(done, total)
 

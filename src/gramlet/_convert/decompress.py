@@ -20,13 +20,15 @@ from gramlet._files import (
     write_at,
 )
 from gramlet._pack.manifest import SourceScale, SourceTensor, TableEntry
-from gramlet._pack.pack import Location, Pack, Progress, open_pack
+from gramlet._pack.pack import Location, Progress, open_pack
+from gramlet._pack.table import Table
 
 
 def decompress(
     pack: Location,
     out: Location,
     *,
+    level: int | None = None,
     threads: int | None = None,
     overwrite: bool = False,
     progress: Progress | None = None,
@@ -34,8 +36,9 @@ def decompress(
     """Write a pack's tables as the source stored them, for a loader that knows nothing of gramlet.
 
     `out` is one .safetensors file, or else a folder that gets a file for each table and an index.
+    `level` is how many of a ladder's levels to read; by default, all.
     """
-    opened, target = open_pack(pack, threads), Path(out)
+    opened, target = open_pack(pack, threads, level=1 if level == 1 else None), Path(out)
     entries = opened._manifest.tables
     groups: dict[str, Sequence[TableEntry]] = {target.name: entries}
     folder = target.parent
@@ -63,7 +66,7 @@ def decompress(
             for file, group in groups.items():
                 write_at(Path(scratch, file), 0, layouts[file].header)
                 for entry in group:
-                    _write_table(opened, entry, Path(scratch, file), layouts[file], advance)
+                    _write_table(opened[entry.name], level, Path(scratch, file), layouts[file], advance)
             for file in index:
                 weight_map = {name: file for file, layout in layouts.items() for name in layout.offsets}
                 Path(scratch, file).write_text(
@@ -87,8 +90,9 @@ def _layout(entries: Sequence[TableEntry]) -> Layout:
 
 
 def _write_table(
-    pack: Pack, entry: TableEntry, path: Path, layout: Layout, advance: Callable[[int], None]
+    table: Table, level: int | None, path: Path, layout: Layout, advance: Callable[[int], None]
 ) -> None:
+    entry = table._entry
     first = 0  # the table's id of this tensor's row 0
     for tensor in entry.origin.tensors:
         scale = tensor.scale
@@ -96,8 +100,8 @@ def _write_table(
         step = max(1, entry.block_rows // height) * height
         for start in range(0, tensor.rows, step):
             ids = range(first + start, first + min(start + step, tensor.rows))
-            checked = pack[entry.name].to("ram", rows=ids)
-            values, scales = _as_stored(checked.lookup(np.arange(ids.start, ids.stop)), tensor)
+            rows = table.to("ram", rows=ids).lookup(np.arange(ids.start, ids.stop), level=level)  # checked
+            values, scales = _as_stored(rows, tensor)
             write_at(path, layout.offsets[tensor.name] + start * values[0].nbytes, values.tobytes())
             if scale:
                 place = 0 if scale.single else start // height * scales[0].nbytes

@@ -9,16 +9,22 @@ import numpy as np
 
 from gramlet._checkpoints.matrix import Matrix
 from gramlet._checkpoints.tensors import Checkpoint
-from gramlet._codecs.catalogue import choose_code
+from gramlet._codecs.catalogue import EFFORTS, Format
 from gramlet._codecs.program import Means
 from gramlet._convert.centring import choose_means
-from gramlet._convert.compress import source_tables
+from gramlet._convert.compress import record_bytes, source_tables
 from gramlet._convert.premise import examine
 from gramlet._convert.sampling import Sample, take_sample
 from gramlet._kernels import cpu
 from gramlet._pack.pack import Location
 
-FORMATS = ((1, "default"), (2, "fast"), (2, "default"), (2, "best"), (3, "default"), (4, "default"))
+FORMATS = (
+    Format(1),
+    *(Format(2, effort=effort) for effort in EFFORTS),
+    Format(3),
+    Format(4),
+    *(Format(ladder=levels) for levels in (2, 3, 4)),
+)
 TRIAL_VALUES = 2**19  # encoded for each format, over all tables
 ROWS_PER_THREAD = 64  # at least, so that every lane of every thread is timed at work
 
@@ -56,16 +62,19 @@ def plan(
             }
         )
         count = max(TRIAL_VALUES // len(matrices) // matrix.width, ROWS_PER_THREAD * threads)
-        totals += [_trial(matrix, sample, means, count, bits, effort, threads) for bits, effort in FORMATS]
+        totals += [_trial(matrix, sample, means, count, format, threads) for format in FORMATS]
     formats = [
         {
-            "bits": bits,
-            "effort": effort,
+            "flags": str(format),
+            "codec": format.codec,
+            "bits": format.bits or format.ladder,
+            "effort": format.effort,
             "bytes": int(size),
+            "first_level_bytes": int(totals[0, 0] if format.ladder else size),  # a 1-bit CP table
             "error": error / energy if energy else None,
             "seconds": seconds,
         }
-        for (bits, effort), (size, seconds, error, energy) in zip(FORMATS, totals.tolist(), strict=True)
+        for format, (size, seconds, error, energy) in zip(FORMATS, totals.tolist(), strict=True)
     ]
     return {
         "source": checkpoint.store.location,
@@ -79,7 +88,7 @@ def plan(
 
 
 def _trial(
-    matrix: Matrix, sample: Sample, means: Means | None, count: int, bits: int, effort: str, threads: int
+    matrix: Matrix, sample: Sample, means: Means | None, count: int, format: Format, threads: int
 ) -> tuple[float, ...]:
     """Bytes, seconds, squared error and energy, each scaled up to the whole table."""
     picks = slice(None, None, max(1, len(sample.ids) // count))
@@ -87,8 +96,8 @@ def _trial(
     size = means.vectors.nbytes if means else 0
     means = means or Means.zero(matrix.width)
     renumbered = Means(tuple(np.searchsorted(ids, means.starts).tolist()), means.vectors)
-    program, search = choose_code(bits, effort, matrix.width)
+    program, search = format.code(matrix.width)
     started = time.perf_counter()
     encoded = cpu.encode(program, search, renumbered, rows, threads=threads)
     measured = np.array([time.perf_counter() - started, encoded.squared_error, encoded.energy])
-    return (size + matrix.rows * program.record_bytes(matrix.width), *(measured * matrix.rows / len(rows)))
+    return (size + record_bytes(matrix, format), *(measured * matrix.rows / len(rows)))

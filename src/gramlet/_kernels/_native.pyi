@@ -13,17 +13,15 @@ class Codec:
         multiplier: int,
         increment: int,
         alphabet: Sequence[int],
+        weights: Sequence[int],
         /,
     ) -> None: ...
 
 class Search:
-    def __init__(self, input_rms: float, seam: int, /) -> None: ...
+    def __init__(self, input_rms: float, seam: int, restore_norm: bool, /) -> None: ...
 
 class Means:
     def __init__(self, starts: Sequence[int], values: np.ndarray, /) -> None: ...
-
-class Placement:
-    def __init__(self, first_row: int, begin: int, end: int, shard: bool, mapped: bool, /) -> None: ...
 
 class Table:
     def __init__(
@@ -31,12 +29,30 @@ class Table:
         isa: str,
         codec: Codec,
         means: Means,
-        parts: Sequence[np.ndarray],
-        placement: Placement,
+        tiers: Sequence[tuple[Sequence[np.ndarray], int, bool]],
+        begin: int,
+        end: int,
+        shard: bool,
         /,
     ) -> None: ...
-    def lookup(self, ids: int, count: int, wide: bool, output: int, out: int, threads: int, /) -> None: ...
-    def prefetch(self, ids: int, count: int, wide: bool, /) -> None: ...
+    def lookup(
+        self,
+        count: int,
+        ids: int,
+        wide_ids: bool,
+        levels: int,
+        wide_levels: bool,
+        level: int,
+        refining: bool,
+        output: int,
+        out: int,
+        threads: int,
+        /,
+    ) -> None: ...
+    def prefetch(
+        self, count: int, ids: int, wide_ids: bool, levels: int, wide_levels: bool, level: int, /
+    ) -> None: ...
+    def counts(self, reset: bool, /) -> list[int]: ...
 
 def encode(
     isa: str,

@@ -17,9 +17,19 @@ FLOAT32, FLOAT16, BFLOAT16 = range(3)  # the C++ enum Output
 
 
 class Encoded(NamedTuple):
-    records: np.ndarray  # uint8 [rows, record bytes]
-    squared_error: float  # Σ‖x − x̂‖²
+    records: np.ndarray  # uint8 [rows, levels * record bytes]
     energy: float  # Σ‖x‖²
+    squared_errors: list[float]  # Σ‖x − x̂‖² after each level
+
+    @property
+    def squared_error(self) -> float:
+        return self.squared_errors[-1]
+
+
+class Tier(NamedTuple):
+    parts: Sequence[np.ndarray]  # each uint8 [rows, bytes]
+    first_row: int = 0
+    mapped: bool = False  # from disk
 
 
 def isa() -> str:
@@ -44,39 +54,25 @@ def encode(
 ) -> Encoded:
     """Encode float32 `rows`, which begin at row `first_row` of their table."""
     count, width = rows.shape
-    records = np.empty((count, program.record_bytes(width)), np.uint8)
+    records = np.empty((count, program.levels * program.record_bytes(width)), np.uint8)
     codec, centres = _codec(program, means)
     rows = np.ascontiguousarray(rows)
-    squares = np.empty((count, 2))
+    squares = np.empty((count, 1 + program.levels))
     effort = _native.Search(*astuple(search))
     _native.encode(isa(), codec, effort, centres, rows, first_row, records, squares, threads)
-    return Encoded(records, *squares.sum(axis=0).tolist())
+    energy, *squared_errors = squares.sum(axis=0).tolist()
+    return Encoded(records, energy, squared_errors)
 
 
-def decode(
-    program: Program, means: Means, records: np.ndarray, first_row: int = 0, threads: int = 1
-) -> np.ndarray:
-    """Float32 rows of consecutive `records`."""
-    ids = np.arange(first_row, first_row + len(records), dtype=np.int64)
-    rows = np.empty((len(records), means.vectors.shape[1]), np.float32)
-    table = gatherer(program, means, [records], first_row)
-    table.lookup(ids.ctypes.data, len(ids), True, FLOAT32, rows.ctypes.data, threads)
-    return rows
+def split_tiers(program: Program, records: np.ndarray) -> list[np.ndarray]:
+    """Each row's first record, and its deeper ones if it has any."""
+    size = records.shape[1] // program.levels
+    return [np.ascontiguousarray(tier) for tier in np.hsplit(records, [size]) if tier.shape[1]]
 
 
-def gatherer(
-    program: Program,
-    means: Means,
-    parts: Sequence[np.ndarray],
-    first_row: int = 0,
-    *,
-    shard: range | None = None,
-    mapped: bool = False,
-) -> _native.Table:
-    """Serves `parts`, which begin at `first_row`. A `shard` serves its own ids, and zeros for all others."""
-    served = range(first_row, first_row + sum(map(len, parts))) if shard is None else shard
-    placement = _native.Placement(first_row, served.start, served.stop, shard is not None, mapped)
-    return _native.Table(isa(), *_codec(program, means), parts, placement)
+def gatherer(program: Program, means: Means, tiers: Sequence[Tier], ids: range, shard: bool) -> _native.Table:
+    """Serves `ids`. For any other id, a `shard` gives zeros and a whole table raises IndexError."""
+    return _native.Table(isa(), *_codec(program, means), tiers, ids.start, ids.stop, shard)
 
 
 def _codec(program: Program, means: Means) -> tuple[_native.Codec, _native.Means]:

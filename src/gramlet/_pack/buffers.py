@@ -28,21 +28,21 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def checked_ids(ids: Any) -> tuple[Any, int, int, bool]:
+def checked_ids(ids: Any, what: str = "row ids") -> tuple[Any, int, int, bool]:
     """Contiguous ids, to be kept alive; their address, their count, and whether they are int64."""
     if is_tensor(ids):
         if not ids.is_cpu:
-            raise GramletError(f"the table is on the CPU, but the ids are on {ids.device}")
+            raise GramletError(f"the table is on the CPU, but the {what} are on {ids.device}")
         wide = _torch_types()[0].get(ids.dtype)
         if wide is None:
             if ids.is_floating_point() or ids.is_complex() or ids.dtype is sys.modules["torch"].bool:
-                raise GramletError(f"row ids must be integers, not {ids.dtype}")
+                raise GramletError(f"{what} must be integers, not {ids.dtype}")
             ids, wide = ids.long(), True
         ids = ids.contiguous()
         return ids, ids.data_ptr(), ids.numel(), wide
     ids = np.asarray(ids)
     if ids.dtype.kind not in "iu" and ids.size:
-        raise GramletError(f"row ids must be integers of at most 64 bits, not {ids.dtype}")
+        raise GramletError(f"{what} must be integers of at most 64 bits, not {ids.dtype}")
     wide = ids.dtype != np.int32
     ids = np.require(ids, np.int64 if wide else np.int32, ["C", "A"])
     return ids, ids.ctypes.data, ids.size, wide

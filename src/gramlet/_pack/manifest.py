@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,6 +13,7 @@ from gramlet._errors import GramletError
 
 FORMAT, VERSION = "gramlet-pack", 1
 MANIFEST = "manifest.json"
+CALIBRATIONS = "calibration-*.safetensors"  # one for each model that the pack was calibrated with
 STAGING = "unfinished"  # the subfolder in which a pack is built
 MAX_MANIFEST_BYTES = 2**28
 MAX_ROWS = 2**40
@@ -72,22 +73,24 @@ class TableEntry:
     id: str  # ties part files to this entry
     rows: Rows
     width: Annotated[int, msgspec.Meta(ge=MIN_WIDTH, le=MAX_WIDTH)]
-    codec: Literal["cp"]
+    codec: Literal["cp", "ladder", "signs"]
     program: Program
     effort: str
     search: Search
-    error: float  # Σ‖x − x̂‖² / Σ‖x‖² over all rows
+    errors: tuple[float, ...]  # Σ‖x − x̂‖² / Σ‖x‖² over all rows, after each level
     means: MeansFile | None
     block_rows: Rows  # under one checksum
     part_rows: Rows
-    parts: tuple[Part, ...]
+    tiers: tuple[tuple[Part, ...], ...]  # the parts of the first records; then those of the deeper ones
     origin: Origin
 
     def __post_init__(self) -> None:
         if self.part_rows.bit_count() != 1 or self.part_rows % self.block_rows:
             raise ValueError("part_rows is not a power of two and a multiple of block_rows")
-        if len(self.parts) != -(-self.rows // self.part_rows):
-            raise ValueError(f"{len(self.parts)} parts cannot hold {self.rows:,} rows")
+        if len(self.errors) != self.program.levels or len(self.tiers) != min(2, self.program.levels):
+            raise ValueError(f"the errors or the tiers do not suit {self.program.levels} levels")
+        if any(len(parts) != -(-self.rows // self.part_rows) for parts in self.tiers):
+            raise ValueError(f"the parts do not suit {self.rows:,} rows")
         if sum(tensor.rows for tensor in self.origin.tensors) != self.rows:
             raise ValueError("the source's tensors do not add up to the table")
         if self.program.window_bits > self.program.bits * self.width:
@@ -99,12 +102,20 @@ class TableEntry:
             raise ValueError("the starts of the means do not rise from 0")
 
     @property
-    def record_bytes(self) -> int:
-        return self.program.record_bytes(self.width)
+    def error(self) -> float:
+        return self.errors[-1]
+
+    def row_bytes(self, tier: int) -> int:
+        return self.program.record_bytes(self.width) * (self.program.levels - 1 if tier else 1)
+
+    def first_level(self) -> "TableEntry":
+        program = replace(self.program, weights=self.program.weights[:1])
+        return replace(self, program=program, errors=self.errors[:1], tiers=self.tiers[:1])
 
     @property
     def packed_bytes(self) -> int:
-        return self.rows * self.record_bytes + (4 * self.width * len(self.means.starts) if self.means else 0)
+        records = self.rows * self.program.levels * self.row_bytes(0)
+        return records + (4 * self.width * len(self.means.starts) if self.means else 0)
 
     @property
     def blocks(self) -> int:
@@ -122,7 +133,9 @@ class TableEntry:
 
     @property
     def files(self) -> list[str]:
-        return [part.file for part in self.parts] + ([self.means.file] if self.means else [])
+        return [part.file for parts in self.tiers for part in parts] + (
+            [self.means.file] if self.means else []
+        )
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from gramlet._errors import GramletError, UnknownTableError
 from gramlet._hub import hub_errors, is_hub_id
 from gramlet._kernels import cpu
 from gramlet._pack import parts
-from gramlet._pack.manifest import MANIFEST, Manifest, TableEntry, read_manifest
+from gramlet._pack.manifest import CALIBRATIONS, MANIFEST, Manifest, TableEntry, read_manifest
 from gramlet._pack.table import Table
 
 Location = str | os.PathLike[str]
@@ -19,9 +20,9 @@ Progress = Callable[[int, int], object]  # rows done, rows in all
 class Pack(Mapping[str, Table]):
     """The tables of a pack, by name. `path` is its folder."""
 
-    def __init__(self, folder: Path, threads: int | None = None) -> None:
+    def __init__(self, folder: Path, threads: int | None = None, level: int | None = None) -> None:
         self.path = folder.absolute()
-        self._manifest = read_manifest(folder)
+        self._manifest = _up_to(level, read_manifest(folder))
         threads = cpu.thread_count(threads)
         self._tables = {entry.name: Table(self.path, entry, threads) for entry in self._manifest.tables}
 
@@ -40,12 +41,13 @@ class Pack(Mapping[str, Table]):
         return f"Pack({str(self.path)!r}, tables={list(self)})"
 
 
-def open_pack(path: Location, threads: int | None = None) -> Pack:
+def open_pack(path: Location, threads: int | None = None, *, level: int | None = None) -> Pack:
     """Map a pack, from a folder or a Hub id, without reading its rows.
 
     A large lookup uses up to `threads` threads; by default, one for each core.
+    With `level=1`, a ladder opens as its first level alone, and its deeper files are not needed.
     """
-    return Pack(locate(path), threads)
+    return Pack(locate(path, level=level), threads, level)
 
 
 def inspect(pack: Location) -> dict[str, Any]:
@@ -54,18 +56,26 @@ def inspect(pack: Location) -> dict[str, Any]:
     return describe(read_manifest(folder) if is_hub_id(pack) else Pack(folder)._manifest)
 
 
-def verify(pack: Location, *, progress: Progress | None = None) -> None:
-    """Read every byte of a pack, and raise if any differs from what was written."""
-    opened = open_pack(pack)
+def verify(pack: Location, *, level: int | None = None, progress: Progress | None = None) -> None:
+    """Read every byte of a pack, and raise if any differs from what was written. `level` is as in `open`."""
+    opened = open_pack(pack, level=level)
     done, total = 0, sum(table.rows for table in opened.values())
     for entry in opened._manifest.tables:
         for block in range(entry.blocks):
-            done += len(parts.read_block(opened.path, entry, block))
+            for tier in range(len(entry.tiers)):
+                parts.read_block(opened.path, entry, tier, block)
+            done += len(entry.block_range(block))
             if progress:
                 progress(done, total)
 
 
-def locate(pack: Location, manifest_only: bool = False) -> Path:
+def _up_to(level: int | None, manifest: Manifest) -> Manifest:
+    if level not in (None, 1):
+        raise GramletError(f"a pack opens whole or with level=1, not {level!r}: `lookup` takes any level")
+    return replace(manifest, tables=tuple(t.first_level() for t in manifest.tables)) if level else manifest
+
+
+def locate(pack: Location, manifest_only: bool = False, level: int | None = None) -> Path:
     if not is_hub_id(pack):
         if not Path(pack).is_dir():
             raise GramletError(f"{pack} is not a pack: there is no such folder")
@@ -75,7 +85,8 @@ def locate(pack: Location, manifest_only: bool = False) -> Path:
     with hub_errors(f"{pack} is neither a local folder nor a pack on the Hub that can be reached"):
         folder = Path(hf_hub_download(str(pack), MANIFEST)).parent  # named after its commit
         if not manifest_only:
-            snapshot_download(str(pack), revision=folder.name, allow_patterns=read_manifest(folder).files)
+            files = [*_up_to(level, read_manifest(folder)).files, CALIBRATIONS]
+            snapshot_download(str(pack), revision=folder.name, allow_patterns=files)
     return folder
 
 
@@ -97,11 +108,13 @@ def _describe_table(entry: TableEntry) -> dict[str, Any]:
         "rows": entry.rows,
         "width": entry.width,
         "codec": entry.codec,
-        "bits": entry.program.bits,
+        "bits": entry.program.bits * entry.program.levels,
         "effort": entry.effort,
         "means": len(entry.means.starts) if entry.means else 0,
         "error": entry.error,
+        "level_errors": list(entry.errors),
         "source_dtype": entry.origin.tensors[0].dtype,
         "source_bytes": entry.origin.stored_bytes,
         "bytes": entry.packed_bytes,
+        "first_level_bytes": entry.first_level().packed_bytes,
     }

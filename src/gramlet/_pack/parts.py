@@ -1,16 +1,19 @@
 """The safetensors files of one table: parts of records, and the means."""
 
 import mmap
+import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from gramlet._codecs.program import Means
 from gramlet._errors import GramletError
-from gramlet._files import Layout, TensorSpec, safetensors_layout
+from gramlet._files import Layout, TensorSpec, format_bytes, safetensors_layout
 from gramlet._pack.manifest import TableEntry, crc32
 
 MAX_PART_BYTES = 5 * 10**9 - 4096  # with room for the header
+LOADING_THREADS = 8
 BLOCK_VALUES = 2**23  # the unit of checksums and of resuming: 32 MB as float32
 
 
@@ -18,30 +21,32 @@ def rows_per_block(width: int) -> int:
     return _power_of_two_up_to(BLOCK_VALUES // width)
 
 
-def rows_per_part(record_bytes: int) -> int:
-    return _power_of_two_up_to(MAX_PART_BYTES // record_bytes)
+def rows_per_part(row_bytes: int) -> int:
+    return _power_of_two_up_to(MAX_PART_BYTES // row_bytes)
 
 
 def _power_of_two_up_to(limit: int) -> int:
     return 1 << (limit.bit_length() - 1)
 
 
-def part_layout(table: TableEntry, part: int) -> Layout:
+def part_layout(table: TableEntry, tier: int, part: int) -> Layout:
     rows = table.part_range(part)
-    records = TensorSpec("U8", (len(rows), table.record_bytes), 1)
-    return safetensors_layout({"records": records}, {"table": table.id, "first_row": str(rows.start)})
+    records = TensorSpec("U8", (len(rows), table.row_bytes(tier)), 1)
+    return safetensors_layout(
+        {"records": records}, {"table": table.id, "tier": str(tier), "first_row": str(rows.start)}
+    )
 
 
-def block_offset(table: TableEntry, block: int) -> tuple[str, int]:
+def block_offset(table: TableEntry, tier: int, block: int) -> tuple[str, int]:
     """The file that holds a block, and where."""
     part, place = table.locate(block)
-    start = part_layout(table, part).offsets["records"]
-    return table.parts[part].file, start + place * table.block_rows * table.record_bytes
+    start = part_layout(table, tier, part).offsets["records"]
+    return table.tiers[tier][part].file, start + place * table.block_rows * table.row_bytes(tier)
 
 
-def map_part(folder: Path, table: TableEntry, part: int) -> np.ndarray:
-    """Records [rows, record bytes], backed by the file. Reads the header alone."""
-    path, layout = _existing(folder, table.parts[part].file), part_layout(table, part)
+def map_part(folder: Path, table: TableEntry, tier: int, part: int) -> np.ndarray:
+    """Records [rows, bytes], backed by the file. Reads the header alone."""
+    path, layout = _existing(folder, table.tiers[tier][part].file), part_layout(table, tier, part)
     if (size := path.stat().st_size) != layout.size:
         fault = "truncated" if size < layout.size else "too long"
         raise GramletError(f"the pack is damaged: {path} is {fault}, with {size:,} bytes for {layout.size:,}")
@@ -50,26 +55,48 @@ def map_part(folder: Path, table: TableEntry, part: int) -> np.ndarray:
     mapping.madvise(mmap.MADV_RANDOM)  # read-ahead would fetch thousands of rows for each one wanted
     if mapping[: len(layout.header)] != layout.header:
         raise GramletError(f"the pack is damaged: {path} has the header of another part, or a broken one")
-    return np.frombuffer(mapping, np.uint8, offset=len(layout.header)).reshape(-1, table.record_bytes)
+    return np.frombuffer(mapping, np.uint8, offset=len(layout.header)).reshape(-1, table.row_bytes(tier))
 
 
-def read_unchecked(folder: Path, table: TableEntry, block: int) -> bytes:
-    file, offset = block_offset(table, block)
+def read_unchecked(folder: Path, table: TableEntry, tier: int, block: int) -> bytes:
+    file, offset = block_offset(table, tier, block)
     with _existing(folder, file).open("rb") as stream:
         stream.seek(offset)
-        return stream.read(len(table.block_range(block)) * table.record_bytes)
+        return stream.read(len(table.block_range(block)) * table.row_bytes(tier))
 
 
-def read_block(folder: Path, table: TableEntry, block: int) -> np.ndarray:
-    """Records [rows, record bytes] that match their checksum."""
-    data, rows = read_unchecked(folder, table, block), table.block_range(block)
+def read_block(folder: Path, table: TableEntry, tier: int, block: int) -> np.ndarray:
+    """Records [rows, bytes] that match their checksum."""
+    data, rows = read_unchecked(folder, table, tier, block), table.block_range(block)
     part, place = table.locate(block)
-    if crc32(data) != table.parts[part].checksum(place):
+    if crc32(data) != table.tiers[tier][part].checksum(place):
         raise GramletError(
             f"the pack is damaged: rows {rows[0]:,} to {rows[-1]:,} of {table.name} fail their checksum "
-            f"in {folder / table.parts[part].file}"
+            f"in {folder / table.tiers[tier][part].file}"
         )
-    return np.frombuffer(data, np.uint8).reshape(len(rows), table.record_bytes)
+    return np.frombuffer(data, np.uint8).reshape(len(rows), table.row_bytes(tier))
+
+
+def load_rows(folder: Path, table: TableEntry, tier: int, wanted: range, threads: int) -> np.ndarray:
+    """Records [rows, bytes] in RAM, each checked."""
+    needed, installed = len(wanted) * table.row_bytes(tier), os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    if needed > installed:
+        raise GramletError(
+            f"{table.name} needs {format_bytes(needed)} of RAM, and this machine has "
+            f"{format_bytes(installed)}: serve it from disk"
+        )
+    records = np.empty((len(wanted), table.row_bytes(tier)), np.uint8)  # NumPy asks for huge pages
+
+    def load_block(block: int) -> None:
+        rows = table.block_range(block)
+        start, stop = max(rows.start, wanted.start), min(rows.stop, wanted.stop)
+        checked = read_block(folder, table, tier, block)
+        records[start - wanted.start : stop - wanted.start] = checked[start - rows.start : stop - rows.start]
+
+    blocks = range(wanted.start // table.block_rows, -(-wanted.stop // table.block_rows))
+    with ThreadPoolExecutor(min(threads, LOADING_THREADS)) as pool:
+        list(pool.map(load_block, blocks))
+    return records
 
 
 def dump_means(vectors: np.ndarray) -> bytes:
@@ -92,5 +119,6 @@ def _means_layout(shape: tuple[int, ...]) -> Layout:
 
 def _existing(folder: Path, file: str) -> Path:
     if not (folder / file).is_file():
-        raise GramletError(f"the pack is damaged: {folder / file} is missing")
+        hint = "; level 1 can still be opened alone, with level=1" if ".deeper-" in file else ""
+        raise GramletError(f"the pack is damaged: {folder / file} is missing{hint}")
     return folder / file

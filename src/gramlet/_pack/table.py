@@ -1,14 +1,11 @@
 """A table turns row ids into rows."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gramlet._errors import GramletError, RowIdError
-from gramlet._files import format_bytes
 from gramlet._kernels import cpu
 from gramlet._kernels._native import ReadFault
 from gramlet._pack import parts
@@ -16,16 +13,16 @@ from gramlet._pack.buffers import checked_ids, checked_output, new_rows
 from gramlet._pack.manifest import TableEntry
 
 PLACEMENTS = ("disk", "ram")
-LOADING_THREADS = 8
 
 
 class Table:
-    """One table of a pack, from `gramlet.open(path)[name]`. It never changes, and threads may share it.
+    """One table of a pack, from `gramlet.open(path)[name]`. Its rows never change, and threads may share it.
 
     Attributes:
         name: the tensor's name in its checkpoint.
         rows, width: the shape of the whole table.
-        error: Σ‖x − x̂‖² / Σ‖x‖² against the source, over all rows.
+        levels: of a ladder; 1 for CP.
+        error: Σ‖x − x̂‖² / Σ‖x‖² against the source, over all rows and with every level read.
         placement: "disk" or "ram".
     """
 
@@ -34,58 +31,72 @@ class Table:
         folder: Path,
         entry: TableEntry,
         threads: int,
-        placement: str = "disk",
+        placements: tuple[str, str] = ("disk", "disk"),
         shard: range | None = None,
     ) -> None:
         self.name, self.rows, self.width, self.error = entry.name, entry.rows, entry.width, entry.error
-        self.placement = placement
-        self._folder, self._entry, self._threads, self._shard = folder, entry, threads, shard
+        self.levels, self.placement = entry.program.levels, placements[0]
+        self._folder, self._entry, self._threads = folder, entry, threads
+        self._placements, self._shard = placements, shard
+        served = range(entry.rows) if shard is None else shard
+        tiers = [
+            cpu.Tier([parts.map_part(folder, entry, tier, part) for part in range(len(files))], mapped=True)
+            if placements[tier] == "disk"
+            else cpu.Tier([parts.load_rows(folder, entry, tier, served, threads)], served.start)
+            for tier, files in enumerate(entry.tiers)
+        ]
         means = parts.read_means(folder, entry)
-        if placement == "disk":
-            mapped = [parts.map_part(folder, entry, part) for part in range(len(entry.parts))]
-            self._kernel = cpu.gatherer(entry.program, means, mapped, shard=shard, mapped=True)
-        else:
-            held = range(entry.rows) if shard is None else shard
-            self._kernel = cpu.gatherer(entry.program, means, [self._load(held)], held.start, shard=shard)
+        self._kernel = cpu.gatherer(entry.program, means, tiers, served, shard is not None)
 
-    def lookup(self, ids: Any, out: Any = None) -> Any:
+    def lookup(self, ids: Any, out: Any = None, *, level: Any = None) -> Any:
         """The rows of `ids`, of any shape, as float32 [..., width]: NumPy for NumPy, torch for torch.
 
         `out` is filled and returned instead, and may be float32, float16 or bfloat16.
+        `level` is how many of a ladder's levels to read: a number, or one per id. By default, all.
         """
-        ids, address, count, wide = checked_ids(ids)
-        if out is None:
-            out = new_rows(ids, self.width)
-        output, out_address = checked_output(out, (*ids.shape, self.width))
-        try:
-            self._kernel.lookup(address, count, wide, output, out_address, self._threads)
-        except (IndexError, ReadFault) as error:
-            raise self._explained(error) from None
-        return out
+        return self._read(ids, out, level, refining=False)
 
-    def prefetch(self, ids: Any) -> None:
+    def prefetch(self, ids: Any, *, level: Any = None) -> None:
         """Start reading these rows from disk, and return without waiting."""
         ids, address, count, wide = checked_ids(ids)
+        _levels, depths = self._depths(ids, level)
         try:
-            self._kernel.prefetch(address, count, wide)
-        except IndexError as error:
+            self._kernel.prefetch(count, address, wide, *depths)
+        except (IndexError, ValueError) as error:
             raise self._explained(error) from None
 
-    def to(self, placement: str, *, rows: range | None = None) -> "Table":
+    def to(self, placement: str, *, rows: range | None = None, deeper: str | None = None) -> "Table":
         """This table in "ram", read whole and checked against its checksums, or on "disk".
 
-        With `rows` it is a shard: it holds those rows alone, takes table-wide ids, and gives zeros for
-        every id that it does not own, −1 included.
+        `deeper` places a ladder's deeper levels elsewhere. With `rows` the result is a shard: it holds those
+        rows alone, takes table-wide ids, and gives zeros for every id that it does not own, −1 included.
         """
-        if placement not in PLACEMENTS:
-            raise GramletError(f"unknown placement {placement!r}: choose {' or '.join(PLACEMENTS)}")
+        placements = placement, deeper or placement
+        for place in placements:
+            if place not in PLACEMENTS:
+                raise GramletError(f"unknown placement {place!r}: choose {' or '.join(PLACEMENTS)}")
         if rows is None:
             rows = self._shard
         elif not (isinstance(rows, range) and rows.step == 1 and 0 <= rows.start <= rows.stop <= self.rows):
             raise GramletError(f"rows must be a range with step 1 within range({self.rows}), not {rows!r}")
-        if (placement, rows) == (self.placement, self._shard):
+        if (placements, rows) == (self._placements, self._shard):
             return self
-        return Table(self._folder, self._entry, self._threads, placement, rows)
+        return Table(self._folder, self._entry, self._threads, placements, rows)
+
+    def counters(self, *, reset: bool = False) -> dict[str, float]:
+        """What was really read since the table was placed, or since the last reset.
+
+        `lookups` counts rows, `deeper_reads` those of them that went past level 1, `bytes_read` their
+        records, and `bits_read` is the mean of code bits per value, without the gains.
+        """
+        lookups, deeper_reads, deeper_levels = self._kernel.counts(reset)
+        records = lookups + deeper_levels
+        return {
+            "lookups": lookups,
+            "deeper_reads": deeper_reads,
+            "bytes_read": records * self._entry.row_bytes(0),
+            "bits_read": self._entry.program.bits * records / max(lookups, 1),
+        }
 
     def __repr__(self) -> str:
         shard = "" if self._shard is None else f", rows={self._shard}"
@@ -94,34 +105,37 @@ class Table:
     def __deepcopy__(self, memo: dict[int, object]) -> "Table":
         return self
 
-    def _load(self, held: range) -> np.ndarray:
-        entry = self._entry
-        needed, installed = (
-            len(held) * entry.record_bytes,
-            os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
-        )
-        if needed > installed:
-            raise GramletError(
-                f"{self.name} needs {format_bytes(needed)} of RAM, and this machine has "
-                f"{format_bytes(installed)}: serve it from disk"
-            )
-        records = np.empty((len(held), entry.record_bytes), np.uint8)  # NumPy asks for huge pages
+    def _read(self, ids: Any, out: Any, level: Any, *, refining: bool) -> Any:
+        """When `refining`, `out` holds level 1 already and only the rows that go deeper are read."""
+        ids, address, count, wide = checked_ids(ids)
+        _levels, depths = self._depths(ids, level)
+        if out is None:
+            out = new_rows(ids, self.width)
+        output, out_address = checked_output(out, (*ids.shape, self.width))
+        try:
+            self._kernel.lookup(count, address, wide, *depths, refining, output, out_address, self._threads)
+        except (IndexError, ValueError, ReadFault) as error:
+            raise self._explained(error) from None
+        return out
 
-        def load_block(block: int) -> None:
-            rows = entry.block_range(block)
-            start, stop = max(rows.start, held.start), min(rows.stop, held.stop)
-            checked = parts.read_block(self._folder, entry, block)
-            records[start - held.start : stop - held.start] = checked[start - rows.start : stop - rows.start]
-
-        with ThreadPoolExecutor(min(self._threads, LOADING_THREADS)) as pool:
-            list(
-                pool.map(load_block, range(held.start // entry.block_rows, -(-held.stop // entry.block_rows)))
-            )
-        return records
+    def _depths(self, ids: Any, level: Any) -> tuple[Any, tuple[int, bool, int]]:
+        """The array to keep alive, and the kernel's arguments: its address and type, or else one level."""
+        if level is None:
+            return None, (0, False, self.levels)
+        if type(level) is int and 1 <= level <= self.levels:
+            return None, (0, False, level)
+        levels, address, _, wide = checked_ids(level, "levels")
+        if not levels.shape and ids.shape:
+            return self._depths(ids, np.full(ids.shape, int(levels)))
+        if levels.shape != ids.shape:
+            raise GramletError(f"level must be a number or have the shape of the ids, {list(ids.shape)}")
+        return levels, (address, wide, 1)
 
     def _explained(self, error: Exception) -> GramletError:
         if isinstance(error, IndexError):
             return RowIdError(f"row id {error} is out of range: {self.name} has {self.rows:,} rows")
+        if isinstance(error, ValueError):
+            return GramletError(f"level {error} is out of range: {self.name} has levels 1 to {self.levels}")
         return GramletError(
             f"could not read {self.name}: a file in {self._folder} was truncated, or its disk failed"
         )

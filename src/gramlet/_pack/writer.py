@@ -9,6 +9,7 @@ import json
 import math
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -17,16 +18,16 @@ from typing import Any, NamedTuple
 
 from gramlet._errors import GramletError
 from gramlet._files import explain_full_disk, require_space, sync, write_at
-from gramlet._kernels.cpu import Encoded
+from gramlet._kernels.cpu import Encoded, split_tiers
 from gramlet._pack import parts
 from gramlet._pack.manifest import MANIFEST, STAGING, Manifest, Part, TableEntry, crc32, dump_manifest
 
 JOURNAL = "journal.jsonl"
-DATA_FILE = re.compile(r"table-\d+\.(part-\d+|means)\.safetensors")
+DATA_FILE = re.compile(r"table-\d+\.(part-\d+|deeper-\d+|means)\.safetensors")
 
 
-def part_name(table: int, part: int) -> str:
-    return f"table-{table:03}.part-{part:03}.safetensors"
+def part_name(table: int, tier: int, part: int) -> str:
+    return f"table-{table:03}.{'deeper' if tier else 'part'}-{part:03}.safetensors"
 
 
 def means_name(table: int) -> str:
@@ -38,9 +39,9 @@ class Written(NamedTuple):
 
     table: int
     block: int
-    crc32: str
-    squared_error: float
+    crc32: list[str]  # for each tier
     energy: float
+    squared_errors: list[float]  # for each level
 
 
 def check_destination(out: Path, needed_bytes: int, overwrite: bool) -> None:
@@ -59,13 +60,13 @@ def check_destination(out: Path, needed_bytes: int, overwrite: bool) -> None:
 
 
 class PackWriter:
-    """`draft` lacks only checksums and errors. `versions` identify the source's files, for resuming."""
+    """`draft` lacks only checksums and errors. A run resumes if `settings` and `versions` are as before."""
 
-    def __init__(self, out: Path, draft: Manifest, versions: Mapping[str, str]) -> None:
+    def __init__(self, out: Path, draft: Manifest, settings: str, versions: Mapping[str, str]) -> None:
         self.out, self.staging, self.draft = out, out / STAGING, draft
         self._job = {
             "revision": draft.revision,
-            "settings": f"--bits {draft.tables[0].program.bits} --effort {draft.tables[0].effort}",
+            "settings": settings,
             "source": dict(versions),
             "tables": [table.id for table in draft.tables],
         }
@@ -85,9 +86,12 @@ class PackWriter:
         (self.staging / name).write_bytes(data)
 
     def write_block(self, index: int, block: int, encoded: Encoded) -> None:
-        file, offset = parts.block_offset(self.draft.tables[index], block)
-        write_at(self.staging / file, offset, encoded.records)
-        entry = Written(index, block, crc32(encoded.records), encoded.squared_error, encoded.energy)
+        table = self.draft.tables[index]
+        tiers = split_tiers(table.program, encoded.records)
+        for tier, records in enumerate(tiers):
+            file, offset = parts.block_offset(table, tier, block)
+            write_at(self.staging / file, offset, records)
+        entry = Written(index, block, list(map(crc32, tiers)), encoded.energy, encoded.squared_errors)
         with (self.staging / JOURNAL).open("a") as journal:
             journal.write(f"\n{json.dumps(entry)}")  # leading, so that a torn line cannot swallow the next
         self.written[index, block] = entry
@@ -113,13 +117,15 @@ class PackWriter:
 
     def _finished(self, index: int, table: TableEntry) -> TableEntry:
         blocks = [self.written[index, block] for block in range(table.blocks)]
-        checksums = [""] * len(table.parts)
+        checksums: dict[str, str] = defaultdict(str)
         for entry in blocks:
-            checksums[table.locate(entry.block)[0]] += entry.crc32
-        energy = math.fsum(entry.energy for entry in blocks)
-        error = math.fsum(entry.squared_error for entry in blocks) / energy if energy else 0.0
-        filled = tuple(Part(part.file, crcs) for part, crcs in zip(table.parts, checksums, strict=True))
-        return replace(table, parts=filled, error=float(f"{error:.6g}"))
+            for files, checksum in zip(table.tiers, entry.crc32, strict=True):
+                checksums[files[table.locate(entry.block)[0]].file] += checksum
+        tiers = tuple(tuple(Part(part.file, checksums[part.file]) for part in files) for files in table.tiers)
+        energy = math.fsum(entry.energy for entry in blocks) or math.inf
+        by_level = zip(*(entry.squared_errors for entry in blocks), strict=True)
+        errors = tuple(float(f"{math.fsum(squares) / energy:.6g}") for squares in by_level)
+        return replace(table, tiers=tiers, errors=errors)
 
     def _resume(self, overwrite: bool) -> None:
         journal = self.staging / JOURNAL
@@ -139,12 +145,16 @@ class PackWriter:
                 if (self.out / file).exists() and not (self.staging / file).exists():
                     (self.out / file).replace(self.staging / file)
         for table in self.draft.tables:
-            for index, part in enumerate(table.parts):
-                write_at(self.staging / part.file, 0, parts.part_layout(table, index).header)
+            for tier, files in enumerate(table.tiers):
+                for index, part in enumerate(files):
+                    write_at(self.staging / part.file, 0, parts.part_layout(table, tier, index).header)
         # After a power cut the journal may be ahead of the data, so trust only what reads back.
         for entry in (Written(*fields) for fields in entries):
-            data = parts.read_unchecked(self.staging, self.draft.tables[entry.table], entry.block)
-            if crc32(data) == entry.crc32:
+            table = self.draft.tables[entry.table]
+            found = (
+                parts.read_unchecked(self.staging, table, t, entry.block) for t in range(len(table.tiers))
+            )
+            if list(map(crc32, found)) == entry.crc32:
                 self.written[entry.table, entry.block] = entry
 
     def _difference(self, job: dict[str, Any]) -> str:
