@@ -152,6 +152,8 @@ def test_an_embedding_that_indexes_its_own_weight_is_refused(compressed, monkeyp
         ({"model_type": "novel", "auto_map": {"AutoConfig": "trap.Config"}}, "model type 'novel'"),
         ({"architectures": ["LongcatFlashNgramForCausalLM"]}, "architecture 'LongcatFlashNgramForCausalLM'"),
         ({"quantization_config": {"quant_method": "novel"}}, "quantisation 'novel'"),
+        ({"quantization_config": {"bits": 4}}, "refuses the config.json.*quant_method"),
+        ({"hidden_size": "wide"}, "refuses the config.json.*hidden_size"),
         ({"intermediate_size": 48}, r"down_proj.weight as \[32, 32\], but config.json describes \[32, 48\]"),
         ({"num_hidden_layers": 2}, r"lacks model.layers.1.* and 8 more"),
         ({"tie_word_embeddings": False}, "lacks lm_head.weight"),

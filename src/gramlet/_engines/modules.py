@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from gramlet._errors import GramletError, RowIdError
 from gramlet._memory.tables import Table, TableEmbedding
 
-HEAD_CHUNK_VALUES = 2**17  # decoded rows that stay in the L2 cache until they are multiplied
+HEAD_CHUNK_VALUES = 2**19  # 2 MB: stays in cache until it is multiplied, and is worth a trip through Python
 
 
 class TableHead(nn.Module):

@@ -29,9 +29,13 @@ def read_config(source: tensors.Checkpoint, folder: Path) -> PreTrainedConfig:
         _refuse_unknown(source, f"model type {model_type!r}")
     # transformers would only warn, and then read the quantised bytes as weights.
     quantization = setting(source.config, "quantization_config")
-    if quantization is not None and not AutoHfQuantizer.supports_quant_method(quantization):
-        _refuse_unknown(source, f"quantisation {quantization['quant_method']!r}")
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    try:
+        supported = quantization is None or AutoHfQuantizer.supports_quant_method(quantization)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # each config class validates in its own way
+        raise GramletError(f"transformers refuses the config.json of {source}: {error}") from error
+    if not supported:
+        _refuse_unknown(source, f"quantisation {quantization.get('quant_method')!r}")
     _model_class(source, config)
     return config
 
