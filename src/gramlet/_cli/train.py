@@ -7,6 +7,8 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from gramlet._engines.loading import require_extra
+
 
 def train(
     texts: Annotated[
@@ -23,6 +25,7 @@ def train(
     checkpoint_seconds: Annotated[float, typer.Option(min=0, help="Time between saved steps.")] = 300,
 ) -> None:
     """Train a small decoder with n-gram memory. Run the same command again to resume it."""
+    require_extra()
     from gramlet._training import run  # loads torch
 
     console = Console(stderr=True)

@@ -63,6 +63,10 @@ class EngramMemory(GatedMemory):
     def table(self) -> nn.Module:
         return self.embed
 
+    @property
+    def heads(self) -> int:
+        return len(self.hash.head_sizes)
+
     def row_ids(self, timeline: Timeline) -> Tensor:
         return self.hash(timeline)
 

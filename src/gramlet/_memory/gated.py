@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor, nn
 
+from gramlet._memory.tables import refiner_of
 from gramlet._memory.timeline import Timeline
 
 SMALLEST_SCORE = 1e-6  # bounds the slope of the square root
@@ -51,6 +52,11 @@ class GatedMemory(nn.Module, ABC):
     def table(self) -> nn.Module:
         """Row ids [...] -> rows [..., width]."""
 
+    @property
+    @abstractmethod
+    def heads(self) -> int:
+        """Rows per token."""
+
     @abstractmethod
     def row_ids(self, timeline: Timeline) -> Tensor:
         """[batch, new, heads]. They depend on the tokens alone."""
@@ -72,6 +78,11 @@ class GatedMemory(nn.Module, ABC):
         return gate[..., None] * value[..., None, :]
 
     def forward(self, hidden: Tensor, timeline: Timeline) -> Tensor:
-        rows = self.table(self.row_ids(timeline))
+        ids = self.row_ids(timeline)
+        rows = self.table(ids)
         gate = self.gate(self.keys(rows), hidden, timeline)
+        if refiner := refiner_of(self.table):
+            rows = refiner.refine(ids, rows, gate, hidden)
+            if refiner.recompute_gate:
+                gate = self.gate(self.keys(rows), hidden, timeline)
         return hidden + self.update(gate, self.value(rows), timeline)

@@ -8,7 +8,7 @@ from gramlet._checkpoints.config import Config, integer, setting
 from gramlet._errors import GramletError
 from gramlet._memory.gated import cut_after_eos
 from gramlet._memory.ple import end_token
-from gramlet._memory.tables import NewTable, trainable_table
+from gramlet._memory.tables import NewTable, refiner_of, trainable_table
 from gramlet._memory.timeline import Timeline
 
 # These average the token embedding with the projected rows. Other variants scale it differently.
@@ -54,7 +54,11 @@ class LongCatMemory(nn.Module):
 
     def rows(self, row_ids: Tensor) -> list[Tensor]:
         """[..., tables] -> one [..., width] per table."""
-        return [table(ids) for table, ids in zip(self.embedders, row_ids.unbind(dim=-1), strict=True)]
+        found = []
+        for table, ids in zip(self.embedders, row_ids.unbind(dim=-1), strict=True):
+            rows, refiner = table(ids), refiner_of(table)
+            found.append(refiner.refine(ids, rows, None, None) if refiner else rows)
+        return found
 
     def fuse(self, embedded: Tensor, rows: list[Tensor]) -> Tensor:
         """The mean of the token embedding and every table's projected row, [..., hidden]."""

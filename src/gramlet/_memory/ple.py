@@ -85,6 +85,10 @@ class PleMemory(GatedMemory):
     def table(self) -> nn.Module:
         return self.ple_embedding.ngram_embedding
 
+    @property
+    def heads(self) -> int:
+        return len(self.ple_embedding.ngram_heads_offsets)
+
     def row_ids(self, timeline: Timeline) -> Tensor:
         return self.ple_embedding.row_ids(timeline)
 

@@ -23,6 +23,17 @@ class Table(Protocol):
     def lookup(self, ids: Any, out: Any = None) -> Any: ...
 
 
+class Refiner(Protocol):
+    """Splits a lookup in two: rows to compute the gate from, then rows to project the value from."""
+
+    @property
+    def recompute_gate(self) -> bool: ...
+
+    def first_rows(self, ids: Tensor) -> Tensor: ...
+
+    def refine(self, ids: Tensor, rows: Tensor, gate: Tensor | None, hidden: Tensor | None) -> Tensor: ...
+
+
 class TableEmbedding(nn.Module):
     """Stands where an `nn.Embedding` stood, and reads a `Table` that takes its ids on `device`."""
 
@@ -31,20 +42,32 @@ class TableEmbedding(nn.Module):
     def __init__(self, table: Table, device: torch.device | str = "cpu") -> None:
         super().__init__()
         self.table = table
+        self.refiner: Refiner | None = None  # set only in layers that go on to call its `refine`
         self.table_device = torch.device(device)
         self.num_embeddings, self.embedding_dim = table.rows, table.width
         # Holds no rows. It follows `model.to(...)`, and transformers asks it for a device and a type.
         self.register_buffer("weight", torch.empty(0, table.width, device="cpu"), persistent=False)
 
     def forward(self, ids: Tensor) -> Tensor:
+        return self.refiner.first_rows(ids) if self.refiner else self.read(ids)
+
+    def read(self, ids: Tensor, **options: Any) -> Tensor:
         dtype = self.weight.dtype
-        filled = dtype if dtype in (torch.float16, torch.bfloat16) else torch.float32
-        rows = torch.empty(*ids.shape, self.embedding_dim, dtype=filled, device=self.table_device)
-        self.table.lookup(ids.to(self.table_device), out=rows)
+        rows = torch.empty(*ids.shape, self.embedding_dim, dtype=lookup_type(dtype), device=self.table_device)
+        self.table.lookup(ids.to(self.table_device), out=rows, **options)
         return rows.to(ids.device, dtype)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}"
+
+
+def lookup_type(dtype: torch.dtype) -> torch.dtype:
+    """The nearest type that a table can fill."""
+    return dtype if dtype in (torch.float16, torch.bfloat16) else torch.float32
+
+
+def refiner_of(table: nn.Module) -> Refiner | None:
+    return table.refiner if isinstance(table, TableEmbedding) else None
 
 
 def trainable_table(rows: int, width: int) -> nn.Embedding:
