@@ -1,0 +1,107 @@
+"""Prefill and decoding speed on a 2-bit pack in RAM, against stock transformers on the uncompressed table.
+
+    python benchmarks/serving.py
+
+The two models take turns on the same fresh tokens, and each round gives one ratio, so that a busy machine
+slows them alike. Times are CPU time on one thread.
+"""
+
+import argparse
+import json
+import platform
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import transformers
+
+import gramlet
+from gramlet._memory.checkpoint import write_json
+
+# The real memory's 16 rows of 160 values per token, on a backbone too small to hide much of their cost.
+QWEN = {
+    "vocab_size": 8192, "hidden_size": 256, "num_hidden_layers": 4, "eos_token_id": 1,
+    "layer_types": [*3 * ["linear_attention"], "indexed_attention"],
+    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64,
+    "linear_key_head_dim": 32, "linear_value_head_dim": 32,
+    "linear_num_key_heads": 4, "linear_num_value_heads": 8,
+    "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128,
+    "num_experts": 8, "num_experts_per_tok": 2, "hc_count": 4, "hc_lowrank": 32,
+    "ple_layer_ids": [2], "ple_embed_dim": 2560, "heads_per_ngram": 8,
+    "ngram_vocab_size_base": 65_536, "split_ngram_parts": 8,
+    "indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 64,
+    "indexer_budget": 512, "indexer_compress_ratio": 4,
+}  # fmt: skip
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+PREFILL_TOKENS, DECODED_TOKENS = 256, 8
+
+
+def prefill(model, tokens: torch.Tensor) -> int:
+    model(tokens, logits_to_keep=1)
+    return tokens.shape[1]
+
+
+def decode(model, tokens: torch.Tensor) -> int:
+    """Given tokens, one at a time: `generate` would let the two models drift onto different text."""
+    cache = transformers.DynamicCache(config=model.config)
+    for token in tokens[0, :DECODED_TOKENS]:
+        model(token.view(1, 1), cache=cache, use_cache=True)
+    return DECODED_TOKENS
+
+
+@torch.inference_mode()
+def race(stock, packed, work: Callable[..., int], rounds: int) -> dict[str, object]:
+    speeds = {stock: [], packed: []}
+    for turn in range(-1, rounds):  # the first warms up
+        tokens = torch.randint(2, stock.config.vocab_size, (1, PREFILL_TOKENS))
+        for model in (stock, packed) if turn % 2 else (packed, stock):
+            started = time.process_time()
+            count = work(model, tokens)
+            if turn >= 0:
+                speeds[model].append(count / (time.process_time() - started))
+    ratios = [ours / theirs for ours, theirs in zip(speeds[packed], speeds[stock], strict=True)]
+    return {
+        "uncompressed_tokens_per_s": round(statistics.median(speeds[stock]), 1),
+        "pack_tokens_per_s": round(statistics.median(speeds[packed]), 1),
+        "ratio_quartiles": [round(ratio, 3) for ratio in statistics.quantiles(ratios)],
+    }
+
+
+def compare(checkpoint: str | Path, tensor: str | None, rounds: int) -> dict[str, object]:
+    with tempfile.TemporaryDirectory() as scratch:
+        pack = gramlet.compress(checkpoint, Path(scratch, "pack"), tensor=tensor, effort="fast")
+        packed = gramlet.load_model(checkpoint, pack.path, dtype="float32", threads=1)
+    stock = type(packed).from_pretrained(checkpoint, dtype="float32", use_kernels=False)
+    (table,) = pack.values()
+    figures = {"table": [table.rows, table.width], "backbone_parameters": packed.num_parameters()}
+    return figures | {work.__name__: race(stock, packed, work, rounds) for work in (prefill, decode)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=16)
+    parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results" / "serving.json")
+    arguments = parser.parse_args()
+
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    results = {
+        "machine": f"{platform.machine()}, {gramlet.isa()} kernels, one thread",
+        "torch": torch.__version__,
+        "transformers": transformers.__version__,
+        "rounds": arguments.rounds,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.Qwen4ExpForCausalLM(transformers.Qwen4ExpTextConfig(**QWEN)).save_pretrained(folder)
+        results["qwen"] = compare(Path(folder), None, arguments.rounds)
+    results["smollm2"] = compare(SMOLLM2, "model.embed_tokens.weight", arguments.rounds)
+    print(json.dumps(results, indent=1))
+    arguments.results.parent.mkdir(parents=True, exist_ok=True)
+    write_json(results, arguments.results)
+
+
+if __name__ == "__main__":
+    main()
