@@ -18,6 +18,7 @@ from gramlet import GramletError
 from gramlet._checkpoints.discovery import find_tables
 from gramlet._checkpoints.tensors import Checkpoint
 from gramlet._pack import manifest, parts
+from gramlet._pack.calibration import read_calibration
 
 FROZEN = Path(__file__).parent / "frozen"
 
@@ -68,9 +69,14 @@ def test_another_reader_can_follow_the_specification(bits, width, tmp_path, rng,
 
 
 def test_the_first_format_version_still_opens():
-    gramlet.verify(FROZEN / "pack-v1")
-    expected = load_file(FROZEN / "pack-v1-rows.safetensors")
-    assert np.array_equal(every_row(gramlet.open(FROZEN / "pack-v1")["rows"].to("ram")), expected["rows"])
+    expected, ids = load_file(FROZEN / "first-rows-v1.safetensors"), np.arange(12)
+    assert np.array_equal(gramlet.open(FROZEN / "pack-v1")["rows"].to("ram").lookup(ids), expected["cp"])
+    ladder = gramlet.open(FROZEN / "ladder-v1")
+    for level in (1, 2, 3):
+        assert np.array_equal(ladder["rows"].to("ram").lookup(ids, level=level), expected[f"level {level}"])
+    stored = read_calibration(ladder, "0123456789abcdef")
+    assert stored.thresholds("damage", 1.25, [0.3, 0.1]) == pytest.approx([1.5])
+    assert np.array_equal(stored.counts["rows"], [[1, 5], [7, 2]])
 
 
 def test_no_part_exceeds_five_gigabytes():

@@ -11,6 +11,9 @@ from gramlet._convert.decompress import decompress
 from gramlet._convert.plan import plan
 from gramlet._engines.loading import load_model
 from gramlet._errors import GramletError
+from gramlet._jobs.calibrate import calibrate
+from gramlet._jobs.evaluate import evaluate
+from gramlet._jobs.train import train
 from gramlet._kernels.cpu import isa
 from gramlet._pack.pack import Pack, inspect, verify
 from gramlet._pack.pack import open_pack as open
@@ -22,12 +25,15 @@ __all__ = [
     "Pack",
     "Table",
     "attach",
+    "calibrate",
     "compress",
     "decompress",
+    "evaluate",
     "inspect",
     "isa",
     "load_model",
     "open",
     "plan",
+    "train",
     "verify",
 ]

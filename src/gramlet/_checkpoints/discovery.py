@@ -16,7 +16,7 @@ def find_tables(checkpoint: Checkpoint, names: Sequence[str] = ()) -> list[Matri
     """The named matrices; without names, a known family's tables or the checkpoint's only matrix."""
     if names:
         return [_named(checkpoint, name) for name in dict.fromkeys(names)]
-    if tables := [table for family in FAMILIES for table in family.find_tables(checkpoint)]:
+    if tables := family_tables(checkpoint):
         return tables
     matrices = _matrices(checkpoint)
     if (
@@ -26,6 +26,10 @@ def find_tables(checkpoint: Checkpoint, names: Sequence[str] = ()) -> list[Matri
     ):
         return [_named(checkpoint, matrices[0].name)]
     raise GramletError(f"no n-gram table found in {checkpoint}; {_candidates(matrices)}")
+
+
+def family_tables(checkpoint: Checkpoint) -> list[Matrix]:
+    return [table for family in FAMILIES for table in family.find_tables(checkpoint)]
 
 
 def _named(checkpoint: Checkpoint, name: str) -> Matrix:

@@ -1,26 +1,31 @@
 """The gramlet command: arguments, progress and messages."""
 
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 import gramlet
-from gramlet._cli import attach, demo, packs
+from gramlet._cli import attach, demo, measure, packs, train
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (
-    packs.plan,
-    packs.compress,
-    packs.inspect,
-    packs.verify,
-    packs.decompress,
-    attach.attach,
-    demo.demo,
-):
-    app.command()(command)
+COMMANDS: dict[str, Callable[..., None]] = {
+    "plan": packs.plan,
+    "compress": packs.compress,
+    "inspect": packs.inspect,
+    "verify": packs.verify,
+    "decompress": packs.decompress,
+    "attach": attach.attach,
+    "calibrate": measure.calibrate,
+    "train": train.train,
+    "eval": measure.evaluate,
+    "demo": demo.demo,
+}
+for name, command in COMMANDS.items():
+    app.command(name)(command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -7,6 +7,7 @@ pack/
 """
 
 import copy
+import fnmatch
 import json
 import math
 import os
@@ -24,8 +25,8 @@ from gramlet._convert.matching import check_match, table_tensors
 from gramlet._errors import GramletError
 from gramlet._files import TensorSpec, explain_full_disk, require_space, safetensors_layout, sync, write_at
 from gramlet._hub import hub_errors
-from gramlet._pack.manifest import MANIFEST, read_manifest
-from gramlet._pack.pack import Location, Pack, Progress, open_pack
+from gramlet._pack.manifest import CALIBRATIONS, MANIFEST, read_manifest
+from gramlet._pack.pack import Location, Pack, Progress, open_pack, up_to
 
 ATTACHMENT, VERSION, PACK_FOLDER = "ngram_pack", 1, "pack"
 # Stock loaders run on a table that is merely absent, but all refuse an index that lists an absent file.
@@ -71,7 +72,8 @@ def attach(
             (folder / PACK_FOLDER).mkdir(parents=True)
             for file in side_files(source):
                 shutil.copyfile(fetch(source, file), folder / file)
-            for file in (MANIFEST, *opened._manifest.files):
+            calibrations = (path.name for path in opened.path.glob(CALIBRATIONS))
+            for file in (MANIFEST, *opened._manifest.files, *calibrations):
                 _link(opened.path / file, folder / PACK_FOLDER / file)
             weight_map = _place_backbone(backbone, folder, progress or (lambda done, total: None))
             index = {"metadata": {"total_size": backbone.bytes}, "weight_map": weight_map}
@@ -103,16 +105,17 @@ def attached_tables(checkpoint: Checkpoint) -> dict[str, str]:
     raise GramletError(f"{ATTACHMENT} in the config.json of {checkpoint} is damaged: attach the pack again")
 
 
-def attached_pack(checkpoint: Checkpoint, threads: int | None = None) -> Pack:
+def attached_pack(checkpoint: Checkpoint, threads: int | None = None, level: int | None = None) -> Pack:
     """The pack of an attached checkpoint, which must still be the one that was matched to it."""
     tables = attached_tables(checkpoint)
     folder = fetch(checkpoint, f"{PACK_FOLDER}/{MANIFEST}").parent
     manifest = read_manifest(folder)
     if {entry.name: entry.id for entry in manifest.tables} != tables:
         raise GramletError(f"{folder} is not the pack that was attached to {checkpoint}: attach it again")
-    for file in manifest.files:
+    stored = (file.removeprefix(f"{PACK_FOLDER}/") for file in checkpoint.store.files)
+    for file in (*up_to(level, manifest).files, *fnmatch.filter(stored, CALIBRATIONS)):
         fetch(checkpoint, f"{PACK_FOLDER}/{file}")
-    return Pack(folder, threads)
+    return Pack(folder, threads, level)
 
 
 class Backbone:

@@ -7,14 +7,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from gramlet._checkpoints.fingerprint import fingerprint
 from gramlet._checkpoints.stores import LocalStore
 from gramlet._checkpoints.tensors import Checkpoint
 from gramlet._convert.attach import Backbone, attached_pack, attached_tables, fetch, open_model, side_files
 from gramlet._convert.matching import check_match
 from gramlet._errors import GramletError
 from gramlet._files import explain_full_disk, require_space
-from gramlet._pack.pack import Location, open_pack
-from gramlet._pack.table import PLACEMENTS
+from gramlet._pack import calibration
+from gramlet._pack.pack import Location, Pack, open_pack
+from gramlet._pack.table import check_placement
 
 if TYPE_CHECKING:
     from gramlet._memory.tables import Table
@@ -25,6 +27,10 @@ def load_model(
     pack: Location | None = None,
     placement: str = "ram",
     *,
+    deeper: str | None = None,
+    bits_read: float | None = None,
+    policy: str = "damage",
+    recompute_gate: bool = False,
     dtype: Any = None,
     device_map: Any = None,
     threads: int | None = None,
@@ -38,22 +44,66 @@ def load_model(
         pack: a folder or a Hub id. Without it, an attached checkpoint uses its own pack, and any other
             its original tables.
         placement: "ram", or "disk" to read rows as they are needed.
+        deeper: where a ladder's deeper levels go; by default, with level 1.
+        bits_read: the mean of a calibrated ladder's levels to read per lookup; by default, all.
+        policy: which lookups read deeper: "damage", "gate", "frequency" or "random".
+        recompute_gate: from the refined rows. It costs a second projection, and pays at high budgets.
         dtype, device_map: of the backbone, as in transformers' `from_pretrained`.
         threads: for large lookups; by default, one for each core.
         revision: a branch, tag or commit, for a checkpoint on the Hub.
         trust_pack: accept the pack although the checkpoint's rows are absent or unreadable.
+
+    On a pack, the model's `pack_tables` are its tables by name, whose counters say what was read.
     """
-    _require_extra()
-    if placement not in PLACEMENTS:
-        raise GramletError(f"unknown placement {placement!r}: choose {' or '.join(PLACEMENTS)}")
+    require_extra()
+    check_placement(placement)
+    check_placement(deeper or placement)
+    calibration.check_policy(policy)
     source = open_model(checkpoint, revision)
-    if pack is None:
+    if pack is None and not attached_tables(source):
+        if bits_read is not None:
+            raise GramletError(f"bits_read needs a ladder pack, and {source} has no pack")
         return _load(Backbone(source, ()), {}, placement, threads, dtype, device_map)
-    opened = open_pack(pack, threads)
-    backbone = Backbone(source, opened)
+
+    # A budget of one bit is level 1 alone: it needs neither thresholds nor the deeper files.
+    opened = matching_pack(source, pack, threads, trust_pack, level=1 if bits_read == 1 else None)
+    if bits_read is not None:
+        errors = calibration.ladder_errors(opened)
+        calibration.check_budget(bits_read, len(errors))
+    if refined := bits_read not in (None, 1):
+        stored = calibration.read_calibration(opened, model_fingerprint(source, opened))
+        thresholds = stored.thresholds(policy, bits_read, errors)
+    tables = {name: table.to(placement, deeper=deeper) for name, table in opened.items()}
+    model = _load(Backbone(source, opened), tables, placement, threads, dtype, device_map)
+    if refined:
+        from gramlet._engines.sites import require_sites
+        from gramlet._memory.refinement import set_budget
+
+        set_budget(require_sites(model, tables), stored, thresholds, policy, recompute_gate)
+    model.pack_tables = tables
+    return model
+
+
+def matching_pack(
+    source: Checkpoint,
+    pack: Location | None,
+    threads: int | None = None,
+    trust_pack: bool = False,
+    level: int | None = None,
+) -> Pack:
+    """`pack`, once it is known to be made from the checkpoint's tables; or else the checkpoint's own."""
+    if pack is None:
+        if not attached_tables(source):
+            raise GramletError(f"{source} is not an attached checkpoint, so name its pack")
+        return attached_pack(source, threads, level)
+    opened = open_pack(pack, threads, level=level)
     check_match(source, opened, trust_pack)
-    tables = {name: table.to(placement) for name, table in opened.items()}
-    return _load(backbone, tables, placement, threads, dtype, device_map)
+    return opened
+
+
+def model_fingerprint(source: Checkpoint, pack: Pack) -> str:
+    """The same for a checkpoint and for its attached form."""
+    return fingerprint(tensor for tensors in Backbone(source, pack).files.values() for tensor in tensors)
 
 
 def load_with_tables(
@@ -65,21 +115,21 @@ def load_with_tables(
     revision: str | None = None,
 ) -> Any:
     """The model, with `tables` in place of those that `find_tables` names so. Only shapes are checked."""
-    _require_extra()
+    require_extra()
     return _load(Backbone(open_model(checkpoint, revision), tables), tables, "ram", None, dtype, device_map)
 
 
 def load_tokenizer(checkpoint: Location, *, revision: str | None = None) -> Any:
     """The transformers tokenizer of any checkpoint that `load_model` takes."""
-    _require_extra()
+    require_extra()
     from gramlet._engines.transformers_models import read_tokenizer
 
     source = open_model(checkpoint, revision)
     return read_tokenizer(source, _fetch_side_files(source))
 
 
-def _require_extra() -> None:
-    for package in ("torch", "transformers"):
+def require_extra(*more: str) -> None:
+    for package in ("torch", "transformers", *more):
         if importlib.util.find_spec(package) is None:
             raise GramletError(f'running a model needs {package}: pip install "gramlet[models]"')
 
@@ -94,7 +144,7 @@ def _load(
 ) -> Any:
     from gramlet._memory.architecture import MODEL_TYPE
 
-    source = backbone.checkpoint
+    source, dtype = backbone.checkpoint, _float_type(dtype)
     if attached := [name for name in attached_tables(source) if name not in tables]:
         pack = attached_pack(source, threads)
         tables = {**tables, **{name: pack[name].to(placement) for name in attached}}
@@ -108,6 +158,18 @@ def _load(
     return load_pretrained(source, config, folder, weights, tables, dtype, device_map)
 
 
+def _float_type(dtype: Any) -> Any:
+    """None stands for the checkpoint's own type."""
+    import torch
+
+    if dtype in (None, "auto"):
+        return None
+    found = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    if not isinstance(found, torch.dtype) or not found.is_floating_point:
+        raise GramletError(f"dtype must be a floating-point type of torch, or its name, not {dtype!r}")
+    return found
+
+
 def _load_decoder(
     backbone: Backbone, folder: Path, tables: Mapping[str, "Table"], dtype: Any, device_map: Any
 ) -> Any:
@@ -116,11 +178,6 @@ def _load_decoder(
     from gramlet._memory.checkpoint import CONFIG, TOKENIZER, WEIGHTS, load_decoder
 
     source = backbone.checkpoint
-    dtype = (
-        torch.float32 if dtype in (None, "auto") else getattr(torch, str(dtype).removeprefix("torch."), None)
-    )
-    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
-        raise GramletError("dtype must be a floating-point type of torch, or its name")
     try:
         device = torch.device("cpu" if device_map is None else device_map)
     except (RuntimeError, TypeError) as error:

@@ -21,6 +21,9 @@ from gramlet._pack.table import Table
 
 GOLDEN_RATIO_32 = 0x9E3779B1
 SILU_SLOPE = 0.5  # at zero
+# The value is not yet projected when rows are scored. Trained rows line up with their projection, so it is
+# larger than random rows would make it. This factor was chosen on testbeds apart from those reported.
+ALIGNMENT = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +33,7 @@ class Site:
     embedding: TableEmbedding
     gains: Tensor  # [heads]: the norm of a head's value, per unit of its row's norm
     gated: bool
-    ungated_rms: Tensor | None = None  # [streams]: of Qwen's convolution path, which renormalises the value
+    ungated_norms: Tensor | None = None  # [streams]: of Qwen's convolution path, which renormalises the value
 
     def score(
         self,
@@ -52,14 +55,15 @@ class Site:
         if policy == "gate" and gate is not None:
             return vector_norm(gate.float(), dim=-1, keepdim=True).expand(ids.shape)
 
-        sizes = vector_norm(rows, dim=-1, dtype=torch.float32) * self.gains.to(rows.device)
+        # Expected damage: how far the row's error moves each stream, relative to the stream that results.
+        sizes = vector_norm(rows.float(), dim=-1) * self.gains.to(rows.device)
         if gate is None or hidden is None:
             return sizes
-        reach = gate.float()  # [..., streams]: the change in each stream, per unit of change in the value
-        if self.ungated_rms is not None:
-            value_norm = vector_norm(sizes, dim=-1, keepdim=True).clamp_min(1e-30)
-            reach = reach.hypot(self.ungated_rms.to(rows.device) * hidden.shape[-1] ** 0.5 / value_norm)
-        stream_norms = vector_norm(hidden, dim=-1, dtype=torch.float32).clamp_min(1e-30)
+        value_norm = vector_norm(sizes, dim=-1, keepdim=True).mul(ALIGNMENT).clamp_min(1e-30)
+        reach = gate.float()
+        if self.ungated_norms is not None:
+            reach = reach.hypot(self.ungated_norms.to(rows.device) / value_norm)
+        stream_norms = vector_norm(hidden.float(), dim=-1).hypot(value_norm)
         return sizes * vector_norm(reach / stream_norms, dim=-1, keepdim=True)
 
 
@@ -115,13 +119,13 @@ def gated_site(
     embedding: TableEmbedding, layer: Any, project: Callable[[Tensor], Tensor], heads: int
 ) -> Site:
     """`project` takes a token's rows, [..., heads, width], to its value."""
-    gains, ungated_rms = _gains(project, heads, embedding), None
+    gains, ungated_norms = _gains(project, heads, embedding), None
     if hasattr(layer, "conv1d"):
         taps = layer.conv1d.weight.float().flatten(1)
         channels = (1 + layer.norm_conv.weight.float()) * vector_norm(taps, dim=1) * SILU_SLOPE
         hidden_size = layer.value_proj.out_features
-        ungated_rms = channels.view(-1, hidden_size).square().mean(dim=1).sqrt()
-    return Site(embedding, gains, True, ungated_rms)
+        ungated_norms = channels.view(-1, hidden_size).norm(dim=1)
+    return Site(embedding, gains, True, ungated_norms)
 
 
 @torch.no_grad()

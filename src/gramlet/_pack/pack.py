@@ -22,7 +22,7 @@ class Pack(Mapping[str, Table]):
 
     def __init__(self, folder: Path, threads: int | None = None, level: int | None = None) -> None:
         self.path = folder.absolute()
-        self._manifest = _up_to(level, read_manifest(folder))
+        self._manifest = up_to(level, read_manifest(folder))
         threads = cpu.thread_count(threads)
         self._tables = {entry.name: Table(self.path, entry, threads) for entry in self._manifest.tables}
 
@@ -69,7 +69,7 @@ def verify(pack: Location, *, level: int | None = None, progress: Progress | Non
                 progress(done, total)
 
 
-def _up_to(level: int | None, manifest: Manifest) -> Manifest:
+def up_to(level: int | None, manifest: Manifest) -> Manifest:
     if level not in (None, 1):
         raise GramletError(f"a pack opens whole or with level=1, not {level!r}: `lookup` takes any level")
     return replace(manifest, tables=tuple(t.first_level() for t in manifest.tables)) if level else manifest
@@ -85,7 +85,7 @@ def locate(pack: Location, manifest_only: bool = False, level: int | None = None
     with hub_errors(f"{pack} is neither a local folder nor a pack on the Hub that can be reached"):
         folder = Path(hf_hub_download(str(pack), MANIFEST)).parent  # named after its commit
         if not manifest_only:
-            files = [*_up_to(level, read_manifest(folder)).files, CALIBRATIONS]
+            files = [*up_to(level, read_manifest(folder)).files, CALIBRATIONS]
             snapshot_download(str(pack), revision=folder.name, allow_patterns=files)
     return folder
 

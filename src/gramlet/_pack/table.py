@@ -15,6 +15,11 @@ from gramlet._pack.manifest import TableEntry
 PLACEMENTS = ("disk", "ram")
 
 
+def check_placement(placement: str) -> None:
+    if placement not in PLACEMENTS:
+        raise GramletError(f"unknown placement {placement!r}: choose {' or '.join(PLACEMENTS)}")
+
+
 class Table:
     """One table of a pack, from `gramlet.open(path)[name]`. Its rows never change, and threads may share it.
 
@@ -73,8 +78,7 @@ class Table:
         """
         placements = placement, deeper or placement
         for place in placements:
-            if place not in PLACEMENTS:
-                raise GramletError(f"unknown placement {place!r}: choose {' or '.join(PLACEMENTS)}")
+            check_placement(place)
         if rows is None:
             rows = self._shard
         elif not (isinstance(rows, range) and rows.step == 1 and 0 <= rows.start <= rows.stop <= self.rows):

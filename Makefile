@@ -1,0 +1,25 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/isa/*)
+
+.PHONY: demo test lint bench
+
+demo: .venv/installed
+	$(BIN)/gramlet demo
+
+test: lint
+	$(BIN)/pytest -q
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: .venv/installed
+	$(BIN)/python -m benchmarks.codec
+
+# torch is pinned here, so that the figures can be repeated; the package itself takes any recent one.
+.venv/installed: pyproject.toml $(NATIVE)
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0 transformers==5.27.1 --editable ".[models,bench,dev]"
+	touch $@

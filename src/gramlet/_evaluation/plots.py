@@ -1,0 +1,151 @@
+"""The report's figures, as inline SVG."""
+
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+Results = Mapping[str, Any]
+
+STYLE: Any = {
+    "text.parse_math": False,  # names from users' files are text
+    "axes.formatter.use_mathtext": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "gramlet",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+COLOURS = {"damage": "#0072b2", "gate": "#d55e00", "frequency": "#009e73", "random": "#888888"}
+KIND_COLOURS = {"original": "#222222", "baseline": "#888888"}
+LINES = ("-", "--", ":", "-.")
+PANEL = 4.4, 3.3  # inches
+PANELS_ACROSS = 3
+
+
+def figures(measured: Results) -> Iterator[tuple[str, str]]:
+    """Captions and SVG for one workload."""
+    variants = measured["variants"]
+    groups = list(variants[0].get("by_popularity", ()))
+    quality = (
+        ("recall lost, points", "recall_lost", 100)
+        if "recall" in variants[0]
+        else ("top-1 agreement, %", "agreement", 100)
+    )
+    metrics = [("KL from the original, nats", "kl", 1), quality]
+    with matplotlib.rc_context(STYLE):
+        if whole := [v for v in variants[1:] if v["policy"] is None]:
+            figure, panels = _panels(2, height=1 + 0.24 * len(whole))
+            for axes, (label, key, scale) in zip(panels, metrics, strict=True):
+                _dots(axes, whole, label, key, scale)
+            panels[1].set_yticklabels([])
+            yield "Each table against the original", _svg(figure)
+        if any(variant["policy"] for variant in variants):
+            figure, panels = _panels(2)
+            for axes, (label, key, scale) in zip(panels, metrics, strict=True):
+                _against_bits(axes, variants, label, key, scale)
+            yield "Quality against bits read", _svg(figure, legend=panels[0])
+            for label, key, scale in metrics if len(groups) > 1 else ():
+                figure, panels = _panels(len(groups))
+                for axes, group in zip(panels, groups, strict=True):
+                    _against_bits(axes, [v | v["by_popularity"][group] for v in variants], label, key, scale)
+                    axes.set_title(f"popularity {group}")
+                yield f"By popularity: {label}", _svg(figure, legend=panels[0])
+        if len(groups) > 1:
+            figure, (axes,) = _panels(1, width=6.5)
+            for variant in (
+                v for v in variants if v["policy"] is None and v["kind"] in ("original", "baseline", "cp")
+            ):
+                _series(
+                    axes,
+                    range(len(groups)),
+                    [variant["by_popularity"][g]["recall"] for g in groups],
+                    100,
+                    label=variant["name"],
+                )
+            axes.set_xticks(range(len(groups)), [group.replace(" to ", " to\n") for group in groups])
+            axes.set(xlabel="popularity", ylabel="recall, %")
+            yield "Recall by popularity", _svg(figure, legend=axes)
+        if measured["gates"]:
+            figure, (axes,) = _panels(1, width=6.5)
+            for table, gates in measured["gates"].items():
+                points = gates["by_frequency"]
+                _series(axes, [p["count"] for p in points], [p["gate"] for p in points], 1, label=table)
+            axes.set(xscale="log", xlabel="occurrences of the token's bigram, at least", ylabel="mean gate")
+            yield "Gate against n-gram frequency", _svg(figure, legend=axes)
+
+
+def _dots(axes: Axes, variants: Sequence[Results], label: str, key: str, scale: float) -> None:
+    for place, variant in enumerate(variants):
+        value, margins = _with_margins([variant[key]], scale)
+        axes.errorbar(
+            value, place, xerr=margins, fmt="o", color=KIND_COLOURS.get(variant["kind"], COLOURS["damage"])
+        )
+    axes.set_yticks(range(len(variants)), [variant["name"] for variant in variants])
+    axes.set(xlabel=label, ylim=(len(variants) - 0.5, -0.5))
+    if key == "kl" and all(variant["kl"]["value"] > 0 for variant in variants):
+        axes.set_xscale("log")
+
+
+def _against_bits(axes: Axes, variants: Sequence[Results], label: str, key: str, scale: float) -> None:
+    """A line for each ladder and policy, from level 1 to all levels, and a star for each CP pack."""
+    for number, ladder in enumerate(dict.fromkeys(v["pack"] for v in variants if v["policy"])):
+        own = [variant for variant in variants if variant["pack"] == ladder]
+        first, *_, last = (variant for variant in own if variant["policy"] is None)
+        for policy in dict.fromkeys(variant["policy"] for variant in own if variant["policy"]):
+            line = sorted(
+                [first, last, *(v for v in own if v["policy"] == policy)], key=lambda v: v["bits_read"]
+            )
+            style: dict[str, Any] = {
+                "color": COLOURS[policy],
+                "linestyle": LINES[number % len(LINES)],
+                "label": f"{ladder}, {policy}",
+            }
+            _series(axes, [v["bits_read"] for v in line], [v[key] for v in line], scale, **style)
+    if stars := [variant for variant in variants if variant["kind"] == "cp"]:
+        style = {"color": "black", "marker": "*", "markersize": 10, "linestyle": "none", "label": "CP"}
+        _series(axes, [v["bits_read"] for v in stars], [v[key] for v in stars], scale, **style)
+    axes.set(xlabel="bits read per value", ylabel=label)
+    if key == "kl" and all(variant["kl"]["value"] > 0 for variant in variants if variant["pack"]):
+        axes.set_yscale("log")
+
+
+def _series(
+    axes: Axes, places: Sequence[float], estimates: Sequence[Results], scale: float, **style: Any
+) -> None:
+    values, margins = _with_margins(estimates, scale)
+    style = {"marker": "o", "markersize": 3, **style}
+    axes.errorbar(places, values, margins, elinewidth=0.7, **style)
+
+
+def _with_margins(estimates: Sequence[Results], scale: float) -> tuple[np.ndarray, np.ndarray]:
+    value, low, high = (
+        scale * np.array([e[key] for e in estimates], float) for key in ("value", "low", "high")
+    )
+    return value, np.nan_to_num([value - low, high - value]).clip(min=0)
+
+
+def _panels(count: int, width: float = PANEL[0], height: float = PANEL[1]) -> tuple[Figure, list[Axes]]:
+    across, down = min(count, PANELS_ACROSS), -(-count // PANELS_ACROSS)
+    figure = Figure((width * across, height * down), layout="constrained")
+    return figure, [figure.add_subplot(down, across, place + 1) for place in range(count)]
+
+
+def _svg(figure: Figure, legend: Axes | None = None) -> str:
+    for axes in figure.axes:
+        axes.grid(alpha=0.2)
+        for axis, scale in ((axes.xaxis, axes.get_xscale()), (axes.yaxis, axes.get_yscale())):
+            if scale == "log":  # its own labels are mathtext, which is turned off
+                axis.set_major_formatter("{x:g}")
+                axis.set_minor_formatter("")
+    if legend:
+        # Explicit labels, because a legend leaves out those that begin with an underscore.
+        lines: list[Any] = legend.containers
+        figure.legend(lines, [line.get_label() for line in lines], loc="outside right upper", frameon=False)
+    text = io.StringIO()
+    figure.savefig(text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    return text.getvalue()[text.getvalue().index("<svg") :]

@@ -1,0 +1,68 @@
+"""Estimates with 95% intervals."""
+
+import math
+from functools import cache
+from typing import TypedDict
+
+import numpy as np
+
+Z95 = 1.959964
+
+
+class Estimate(TypedDict):
+    value: float
+    low: float | None  # None where one unit cannot give an interval
+    high: float | None
+
+
+def ratio(totals: np.ndarray, weights: np.ndarray | None = None) -> Estimate:
+    """Σ totals / Σ weights over independent units, such as the tokens of each window. By default, a mean."""
+    weights = np.ones(len(totals)) if weights is None else weights
+    value = float(totals.sum() / weights.sum())
+    if len(totals) < 2:
+        return Estimate(value=value, low=None, high=None)
+    spread = np.std(totals - value * weights, ddof=1) / weights.mean() / math.sqrt(len(totals))
+    margin = float(student_t(len(totals) - 1) * spread)
+    return Estimate(value=value, low=value - margin, high=value + margin)
+
+
+def share(hits: np.ndarray) -> Estimate:
+    """Wilson's interval, which stays honest near 0 and 1."""
+    count, value = len(hits), float(hits.mean())
+    shrink = 1 + Z95**2 / count
+    centre = (value + Z95**2 / (2 * count)) / shrink
+    margin = Z95 * math.sqrt(value * (1 - value) / count + Z95**2 / (4 * count**2)) / shrink
+    return Estimate(value=value, low=min(value, centre - margin), high=max(value, centre + margin))
+
+
+def within(estimate: Estimate, least: float, most: float = math.inf) -> Estimate:
+    low, high = (
+        end if end is None else min(max(end, least), most) for end in (estimate["low"], estimate["high"])
+    )
+    return Estimate(value=estimate["value"], low=low, high=high)
+
+
+def exponential(estimate: Estimate) -> Estimate:
+    low, high = (end if end is None else math.exp(end) for end in (estimate["low"], estimate["high"]))
+    return Estimate(value=math.exp(estimate["value"]), low=low, high=high)
+
+
+@cache
+def student_t(freedom: int) -> float:
+    """The 97.5% point. With t = √freedom · tan θ, the density of θ is cos^(freedom − 1)."""
+    if freedom > 1000:
+        return Z95
+    edges = np.linspace(0, math.pi / 2, 20_001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
+    return math.sqrt(freedom) * math.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
+
+
+def rank_correlation(first: np.ndarray, second: np.ndarray) -> float | None:
+    """Spearman's, with tied values sharing their mean rank. None if either side is constant."""
+    ranks = []
+    for values in (first, second):
+        _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
+        if len(counts) < 2:
+            return None
+        ranks.append((np.cumsum(counts) - counts / 2)[which])
+    return float(np.corrcoef(ranks[0], ranks[1])[0, 1])

@@ -1,0 +1,1 @@
+"""Commands that load a model and then measure it. Each imports torch only when called."""

@@ -1,0 +1,151 @@
+"""One model against any number of packs and baselines."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gramlet._checkpoints.discovery import family_tables, find_tables
+from gramlet._checkpoints.matrix import Matrix
+from gramlet._checkpoints.tensors import Checkpoint
+from gramlet._convert.attach import attached_tables, open_model
+from gramlet._engines import loading
+from gramlet._errors import GramletError
+from gramlet._evaluation.baselines import BASELINES
+from gramlet._evaluation.facts import read_facts
+from gramlet._jobs.inputs import as_list, existing_files, vocabulary_size, window_length
+from gramlet._pack import calibration
+from gramlet._pack.pack import Location, Pack, Progress
+
+REPORT_VERSION = 1
+
+
+def evaluate(
+    checkpoint: Location,
+    pack: Location | Sequence[Location] | None = None,
+    *,
+    text: Location | Sequence[Location] | None = None,
+    facts: Location | None = None,
+    baselines: Sequence[str] | None = None,
+    bits_read: Sequence[float] | None = None,
+    policies: Sequence[str] | None = None,
+    recompute_gate: bool = False,
+    prompt: str | None = None,
+    max_tokens: int = 32_768,
+    context: int | None = None,
+    json_file: Location | None = None,
+    report: Location | None = None,
+    dtype: Any = None,
+    device_map: Any = None,
+    revision: str | None = None,
+    progress: Progress | None = None,
+) -> dict[str, Any]:
+    """Measure a model with its own tables, with each baseline and on each pack. Returns plain data.
+
+    Args:
+        text: plain text or JSONL files, for KL, top-1 agreement and perplexity.
+        facts: a TSV, CSV or JSONL file with PopQA's columns, for recall by popularity.
+        baselines: of zeroed, min-max, best-step, codebook and low-rank; by default, all.
+        bits_read, policies, recompute_gate: how ladders are swept; by default, every policy that applies.
+        prompt: a template with {question} in it.
+        max_tokens, context: how many tokens of text to read, in windows of what length.
+        json_file, report: where to write the results as JSON, and as a self-contained HTML page.
+        progress: called with the tokens done and the tokens in all.
+    The other arguments are those of `load_model`.
+    """
+    loading.require_extra(*["matplotlib"] if report else [])
+    from gramlet._engines.sites import find_sites
+    from gramlet._evaluation.study import Candidate, Study, Sweep
+    from gramlet._evaluation.tables import original_table
+    from gramlet._evaluation.workloads import Workload, fact_items, text_items
+
+    texts, known = existing_files(text), [f for path in existing_files(facts) for f in read_facts(path)]
+    if not texts and not known:
+        raise GramletError("there is nothing to measure on: give text, facts or both")
+    baselines = list(BASELINES if baselines is None else dict.fromkeys(baselines))
+    if unknown := [name for name in baselines if name not in BASELINES]:
+        raise GramletError(f"unknown baseline {unknown[0]!r}: choose from {', '.join(BASELINES)}")
+    _check_outputs([json_file, report], [*texts, *existing_files(facts)])
+    source = open_model(checkpoint, revision)
+    if attached_tables(source):
+        raise GramletError(
+            f"{source} is attached, so it has no original tables to compare with: use its source"
+        )
+    packs = [loading.matching_pack(source, location) for location in as_list(pack)]
+    matrices = _replaced_tables(source, packs)
+    _check_sweep(packs, bits_read, policies)
+    candidates = []
+    for name, opened in zip(_short_names(as_list(pack)), packs, strict=True):
+        model_id = loading.model_fingerprint(source, opened)
+        wanted = "frequency" in (policies or ()) and _is_ladder(opened)
+        stored = wanted or calibration.is_calibrated(opened, model_id)
+        candidates.append(
+            Candidate(name, opened, calibration.read_calibration(opened, model_id) if stored else None)
+        )
+
+    tokenizer, length = (
+        loading.load_tokenizer(checkpoint, revision=revision),
+        window_length(source, context, max_tokens),
+    )
+    items = {"text": text_items(texts, tokenizer, length, max_tokens)} if texts else {}
+    if known:
+        items["facts"] = fact_items(known, tokenizer, prompt, length)
+    originals = {matrix.name: original_table(matrix) for matrix in matrices}
+    model = loading.load_with_tables(
+        checkpoint, originals, dtype=dtype, device_map=device_map, revision=revision
+    )
+    sweep = Sweep(bits_read, policies, recompute_gate)
+    study = Study(model, matrices, originals, find_sites(model, originals), baselines, candidates, sweep)
+    workloads = {name: Workload(found, vocabulary_size(source)) for name, found in items.items()}
+    results = {
+        "version": REPORT_VERSION,
+        "checkpoint": source.store.location,
+        "tables": list(originals),
+        **study.run(workloads, known, progress or (lambda done, total: None)),
+    }
+    if json_file:
+        Path(json_file).write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+    if report:
+        from gramlet._evaluation.report import render_report
+
+        Path(report).write_text(render_report(results), encoding="utf-8")
+    return results
+
+
+def _check_outputs(outputs: list[Location | None], inputs: list[Path]) -> None:
+    """Before the long work, so that its results have somewhere to go."""
+    taken = [path.resolve() for path in inputs]
+    for output in (Path(output) for output in outputs if output):
+        if output.is_dir() or not output.parent.is_dir():
+            raise GramletError(f"cannot write {output}: name a file in a folder that exists")
+        if output.resolve() in taken:
+            raise GramletError(f"{output} is named twice, and would be overwritten")
+        taken.append(output.resolve())
+
+
+def _replaced_tables(source: Checkpoint, packs: list[Pack]) -> list[Matrix]:
+    for other in packs[1:]:
+        if set(other) != set(packs[0]):
+            raise GramletError(f"{packs[0].path} and {other.path} hold different tables: evaluate them apart")
+    return find_tables(source, list(packs[0])) if packs else family_tables(source)
+
+
+def _is_ladder(pack: Pack) -> bool:
+    return any(table.levels > 1 for table in pack.values())
+
+
+def _check_sweep(
+    packs: list[Pack], bits_read: Sequence[float] | None, policies: Sequence[str] | None
+) -> None:
+    for policy in policies or ():
+        calibration.check_policy(policy)
+    levels = [table.levels for pack in filter(_is_ladder, packs) for table in pack.values()]
+    if (bits_read or policies) and not levels:
+        raise GramletError("budgets and policies apply to a ladder of several levels, and no pack is one")
+    for budget in bits_read or ():
+        calibration.check_budget(budget, min(levels))
+
+
+def _short_names(locations: list[Location]) -> list[str]:
+    names = [Path(location).resolve().name for location in locations]
+    return names if len(set(names)) == len(names) else [f"{n}: {path}" for n, path in enumerate(locations, 1)]

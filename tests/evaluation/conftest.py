@@ -1,0 +1,43 @@
+import dataclasses
+import functools
+import json
+import random
+from types import SimpleNamespace
+
+import pytest
+from stock_models import save_model
+from tiny_models import TINY, WORDS, tiny_decoder, word_tokenizer
+
+import gramlet
+from gramlet._memory.checkpoint import save_decoder
+
+
+def write_words(path, seed, count=6000):
+    """Long-tailed, so that rows differ in frequency."""
+    path.write_text(" ".join(random.Random(seed).choices(WORDS[2:], [1 / n for n in range(1, 15)], k=count)))
+    return path
+
+
+@pytest.fixture(scope="session")
+def world(tmp_path_factory):
+    """`world(kind)`: a random model, its calibrated ladder, and text. Tests share them: edit copies."""
+
+    @functools.cache
+    def make(kind):
+        folder = tmp_path_factory.mktemp(kind)
+        (model := folder / "model").mkdir()
+        if kind in ("engram", "qwen", "longcat"):
+            save_decoder(
+                tiny_decoder(kind, dataclasses.replace(TINY, row_width=64, rows_per_head=101)), model
+            )
+        else:
+            save_model(model, kind)
+            word_tokenizer().save(str(model / "tokenizer.json"))
+            (model / "tokenizer_config.json").write_text(
+                json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"})
+            )
+        ladder = gramlet.compress(model, folder / "ladder", ladder=4, effort="fast").path
+        gramlet.calibrate(model, ladder, text=write_words(folder / "sample.txt", 0), context=16)
+        return SimpleNamespace(model=model, ladder=ladder, text=write_words(folder / "held_out.txt", 1, 1600))
+
+    return make
