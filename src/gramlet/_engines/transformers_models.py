@@ -105,7 +105,7 @@ def _model_class(source: tensors.Checkpoint, config: PreTrainedConfig) -> type[P
 
 def _map_weights(files: Mapping[Path, Sequence[tensors.Tensor]]) -> dict[str, Tensor]:
     """Views of the mapped files: nothing is read until transformers places it."""
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for path, stored in files.items():
         with safe_open(path, framework="pt") as file:
             weights |= {tensor.name: file.get_tensor(tensor.name) for tensor in stored}
