@@ -1,13 +1,14 @@
-"""Prefill and decoding speed on a 2-bit pack in RAM, against stock transformers on the uncompressed table.
+"""Prefill and decoding speed on packs, against stock transformers on the uncompressed table.
 
     python benchmarks/serving.py
 
 The two models take turns on the same fresh tokens, and each round gives one ratio, so that a busy machine
-slows them alike. Times are CPU time on one thread.
+slows them alike. Times are wall time on one thread.
 """
 
 import argparse
 import json
+import os
 import platform
 import statistics
 import tempfile
@@ -17,6 +18,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 import gramlet
 from gramlet._memory.checkpoint import write_json
@@ -53,15 +55,16 @@ def decode(model, tokens: torch.Tensor) -> int:
 
 
 @torch.inference_mode()
-def race(stock, packed, work: Callable[..., int], rounds: int) -> dict[str, object]:
+def race(stock, packed, work: Callable[..., int], rounds: int, prepare=lambda: None) -> dict[str, object]:
     speeds = {stock: [], packed: []}
     for turn in range(-1, rounds):  # the first warms up
         tokens = torch.randint(2, stock.config.vocab_size, (1, PREFILL_TOKENS))
+        prepare()
         for model in (stock, packed) if turn % 2 else (packed, stock):
-            started = time.process_time()
+            started = time.perf_counter()
             count = work(model, tokens)
             if turn >= 0:
-                speeds[model].append(count / (time.process_time() - started))
+                speeds[model].append(count / (time.perf_counter() - started))
     ratios = [ours / theirs for ours, theirs in zip(speeds[packed], speeds[stock], strict=True)]
     return {
         "uncompressed_tokens_per_s": round(statistics.median(speeds[stock]), 1),
@@ -78,6 +81,39 @@ def compare(checkpoint: str | Path, tensor: str | None, rounds: int) -> dict[str
     (table,) = pack.values()
     figures = {"table": [table.rows, table.width], "backbone_parameters": packed.num_parameters()}
     return figures | {work.__name__: race(stock, packed, work, rounds) for work in (prefill, decode)}
+
+
+def compare_ladder(checkpoint: Path, rounds: int) -> dict[str, object]:
+    """At 1.5 bits read, with the deeper levels in RAM, in the page cache, and on a cold disk."""
+    words = {str(token): token for token in range(QWEN["vocab_size"])}
+    tokenizer = Tokenizer(models.WordLevel(words, "0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(checkpoint)
+    (text := checkpoint / "sample.txt").write_text(
+        " ".join(map(str, torch.randint(2, len(words), (4096,)).tolist()))
+    )
+    pack = gramlet.compress(checkpoint, checkpoint / "ladder", ladder=4, effort="fast").path
+    gramlet.calibrate(checkpoint, pack, text=text, context=PREFILL_TOKENS)
+    stock = transformers.Qwen4ExpForCausalLM.from_pretrained(checkpoint, dtype="float32", use_kernels=False)
+
+    def evict() -> None:
+        """The kernel keeps pages that are mapped, so map the files anew first."""
+        embedding = packed.model.layers[1].ple.ple_embedding.ngram_embedding
+        packed.pack_tables = gramlet.open(pack, threads=1)
+        embedding.table = packed.pack_tables[embedding.table.name].to("ram", deeper="disk")
+        for file in pack.glob("*.deeper-*"):
+            with file.open("rb") as stream:
+                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    figures = {}
+    for tier, deeper, options in (("ram", "ram", ()), ("cached", "disk", ()), ("cold", "disk", (evict,))):
+        packed = gramlet.load_model(
+            checkpoint, pack, deeper=deeper, bits_read=1.5, dtype="float32", threads=1
+        )
+        figures[tier] = {
+            work.__name__: race(stock, packed, work, rounds, *options) for work in (prefill, decode)
+        }
+    return figures
 
 
 def main() -> None:
@@ -97,6 +133,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         transformers.Qwen4ExpForCausalLM(transformers.Qwen4ExpTextConfig(**QWEN)).save_pretrained(folder)
         results["qwen"] = compare(Path(folder), None, arguments.rounds)
+        results["qwen_ladder"] = compare_ladder(Path(folder), arguments.rounds)
     results["smollm2"] = compare(SMOLLM2, "model.embed_tokens.weight", arguments.rounds)
     print(json.dumps(results, indent=1))
     arguments.results.parent.mkdir(parents=True, exist_ok=True)

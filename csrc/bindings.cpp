@@ -29,11 +29,11 @@ class OwningTable {
               int64_t begin, int64_t end, bool shard)
       : arrays_(std::move(arrays)), table_(backend_named(isa), codec, means, tiers(), {begin, end, shard}) {}
 
-  void lookup(int64_t count, uintptr_t ids, bool wide_ids, uintptr_t levels, bool wide_levels, int level,
+  bool lookup(int64_t count, uintptr_t ids, bool wide_ids, uintptr_t levels, bool wide_levels, int level,
               bool refining, int output, uintptr_t out, int threads) const {
     require(0 <= output && output <= int(Output::kBfloat16), "unknown output type");
     const Request request{count, integers(ids, wide_ids), integers(levels, wide_levels), level, refining};
-    table_.lookup(request, Output(output), reinterpret_cast<void*>(out), threads);
+    return table_.lookup(request, Output(output), reinterpret_cast<void*>(out), threads);
   }
 
   void prefetch(int64_t count, uintptr_t ids, bool wide_ids, uintptr_t levels, bool wide_levels,
@@ -42,8 +42,8 @@ class OwningTable {
   }
 
   std::array<int64_t, 3> counts(bool reset) const {
-    const auto [lookups, deeper_reads, deeper_levels] = table_.counts(reset);
-    return {lookups, deeper_reads, deeper_levels};
+    const Counts counts = table_.counts(reset);
+    return {counts.lookups, counts.deeper_reads, counts.deeper_levels};
   }
 
  private:

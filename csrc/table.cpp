@@ -70,10 +70,11 @@ Counts Table::counts(bool reset) const {
   return {take(lookups_), take(deeper_reads_), take(deeper_levels_)};
 }
 
-void Table::lookup(const Request& request, Output output, void* out, int threads) const {
+bool Table::lookup(const Request& request, Output output, void* out, int threads) const {
   check(request);
   const int64_t worthwhile = request.count * codec_.width / kValuesPerThread;
   const int shares = int(std::max<int64_t>(1, std::min<int64_t>(threads, worthwhile)));
+  std::atomic<bool> zero_gain = false;
   run_in_parallel(shares, [&](int share) {
     const int64_t begin = request.count * share / shares, end = request.count * (share + 1) / shares;
     std::vector<uint8_t> rings(kBlock * codec_.levels * codec_.ring_bytes());
@@ -82,8 +83,10 @@ void Table::lookup(const Request& request, Output output, void* out, int threads
       if (!request.refining) lookups_ += done.lookups;
       deeper_reads_ += done.deeper_reads;
       deeper_levels_ += done.deeper_levels;
+      if (done.zero_gains) zero_gain = true;
     });
   });
+  return zero_gain;
 }
 
 Counts Table::gather(const Request request, int64_t begin, int64_t end, Output output, uint8_t* out,
@@ -119,6 +122,7 @@ Counts Table::gather(const Request request, int64_t begin, int64_t end, Output o
       const auto gain = load<uint16_t>(record + codec.code_bytes());
       row.gain = from_bfloat16(gain & ~kCentred);
       if (gain & kCentred) row.mean = means_.of(id, codec.width);
+      done.zero_gains += gain == 0;
       done.lookups += 1, done.deeper_reads += levels > 1, done.deeper_levels += levels - 1;
     }
     if (watching && Clock::now() - started > kDiskStall) {

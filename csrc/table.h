@@ -31,7 +31,7 @@ struct Served {
 };
 
 struct Counts {
-  int64_t lookups = 0, deeper_reads = 0, deeper_levels = 0;
+  int64_t lookups = 0, deeper_reads = 0, deeper_levels = 0, zero_gains = 0;
 };
 
 class Table {
@@ -40,7 +40,8 @@ class Table {
   Table(const Backend& backend, Codec codec, Means means, std::vector<Tier> tiers, Served served);
 
   // out: [count, width]. The text of std::out_of_range is a bad id, and of std::domain_error a bad level.
-  void lookup(const Request& request, Output output, void* out, int threads) const;
+  // Returns whether any gain was zero, as it is past the end of a file that shrank within a page.
+  bool lookup(const Request& request, Output output, void* out, int threads) const;
   void prefetch(const Request& request) const;
   Counts counts(bool reset) const;
 

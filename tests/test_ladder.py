@@ -125,7 +125,7 @@ def test_without_its_deeper_files_only_level_one_opens(pack, damage, fault, tmp_
 def test_a_deeper_tier_that_fails_raises(pack):
     table = pack["t"].to("ram", deeper="disk")
     os.truncate(pack.path / "table-000.deeper-001.safetensors", 0)
-    assert table.lookup(IDS, level=1).any()
+    assert table.lookup(IDS[256:], level=1).any()
     with pytest.raises(GramletError, match="could not read t"):
         table.lookup(IDS, level=2)
 

@@ -214,6 +214,14 @@ def test_decompress_restores_names_types_and_scales(write, out, tmp_path, rng, s
     gramlet.decompress(pack.path, tmp_path / out, overwrite=True)
 
 
+def test_decompress_never_hides_a_checkpoint_behind_its_index(pack, tmp_path, rng):
+    layouts.longcat(tmp_path / "model", rng)
+    before = contents(tmp_path / "model")
+    with pytest.raises(GramletError, match="name a new folder"):
+        gramlet.decompress(pack, tmp_path / "model", overwrite=True)
+    assert contents(tmp_path / "model") == before
+
+
 def test_decompress_saturates_instead_of_overflowing(tmp_path, rng):
     np.save(tmp_path / "t.npy", (np.sign(rng.normal(size=(8, 64))) * 65000).astype(np.float16))
     gramlet.decompress(

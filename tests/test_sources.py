@@ -170,6 +170,10 @@ WITH_NAN = np.where(np.arange(64)[:, None] == 41, np.nan, np.ones((64, 16)))
         ({"e.weight": ONES, "e.weight_scale": -np.ones(64, BF16)}, "unusable scale -1.0 for row 0"),
         ({"e.weight": ONES, "e.weight_scale": np.ones((64, 3), BF16)}, "unusable scale"),
         ({"e.weight": ONES, "e.weight_scale": np.ones((64, 8), np.uint8)}, "should be a float"),
+        (
+            {"e.weight": ONES.astype(BF16), "e.weight_scale": np.full(1, 2, BF16)},
+            "may not be applied already",
+        ),
         ({"e.weight": WITH_NAN.astype(BF16)}, "non-finite value .* in row 41"),
         ({f"{ENGRAM}.weight": np.ones((64, 128), np.uint8)}, "U8.*cannot be read"),
         ({"e": np.ones((64, 7), BF16)}, "width 8 to 16,384"),
@@ -214,6 +218,13 @@ def test_a_missing_qwen_shard_is_named(shard, tmp_path, rng):
     layouts.qwen(tmp_path, rng, leave_out=shard)
     with pytest.raises(GramletError, match=rf"lacks .*shard_{shard}\.weight"):
         gramlet.plan(tmp_path)
+
+
+def test_one_file_of_many_is_not_taken_for_a_whole_qwen_table(tmp_path):
+    shards = {f"{layouts.QWEN}.ngram_embedding.shard_{n}.weight": np.ones((9, 160), BF16) for n in (0, 1)}
+    assert len(read(save(tmp_path / "table.safetensors", shards))) == 18
+    with pytest.raises(GramletError, match="one of 33 files"):
+        read(save(tmp_path / "model-00002-of-00033.safetensors", shards))
 
 
 def test_only_the_files_with_tables_are_needed(tmp_path, rng):

@@ -122,9 +122,10 @@ def test_bad_placements_and_names(table, tmp_path):
     assert copy.deepcopy(table) is table
 
 
-def test_a_file_cut_short_while_open_raises_instead_of_crashing(table, tmp_path):
+@pytest.mark.parametrize("size", [0, 500])  # the second leaves the row's page mapped
+def test_a_file_cut_short_while_open_raises_instead_of_crashing(table, size, tmp_path):
     before = every_row(table)
-    os.truncate(tmp_path / "pack" / "table-000.part-001.safetensors", 0)
+    os.truncate(tmp_path / "pack" / "table-000.part-001.safetensors", size)
     if table.placement == "disk":
         for ids in ([300], [0] * 70_000 + [300]):
             with pytest.raises(GramletError, match="truncated"):

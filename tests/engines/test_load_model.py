@@ -201,4 +201,6 @@ def test_without_torch_attach_works_and_load_model_names_the_extra(compressed, t
     script += "gramlet.load_model(gramlet.attach(*sys.argv[1:]))"
     command = [sys.executable, "-c", script, checkpoint, pack.path, tmp_path / "out"]
     error = subprocess.run(command, capture_output=True, text=True).stderr
-    assert error.endswith('GramletError: running a model needs torch: pip install "gramlet[models]"\n')
+    assert error.endswith(
+        "GramletError: running a model needs torch: install gramlet with its models extra\n"
+    )

@@ -99,6 +99,7 @@ def test_a_ladder_is_swept_at_equal_reads(world, kind):
     found = by_name(results, "text")
     levels = [found[f"ladder, level {level}"] for level in (1, 2, 3, 4)]
     assert [variant["bits_read"] for variant in levels] == [1, 2, 3, 4]
+    assert levels[0]["bytes"] == gramlet.inspect(made.ladder, level=1)["bytes"] < levels[1]["bytes"]
     assert [variant["kl"]["value"] for variant in levels] == sorted(
         (v["kl"]["value"] for v in levels), reverse=True
     )

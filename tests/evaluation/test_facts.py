@@ -19,7 +19,8 @@ QUOTED = '"[""Rousseau"", ""J.-J. Rousseau""]"'
     "text",
     [
         f'id\tobj\ts_pop\tquestion\tpossible_answers\n1\tx\t12345\t{QUESTION}\t{QUOTED}\n2\tx\t\tCapital of Peru?\t["Lima"]\n',
-        f'question,answers,s_pop\n"{QUESTION}",{QUOTED},12345.0\nCapital of Peru?,Lima\n',
+        f'question,answers,s_pop\n"{QUESTION}",{QUOTED},12345.0\nCapital of Peru?,Lima,\n',
+        f"""\"Name; full\";question;answer;s_pop\nx;{QUESTION};['Rousseau' "J.-J. Rousseau"];12345\ny;Capital of Peru?;Lima;""",
         f"\ufeffMy facts;;\r\n\r\n Question ;Possible Answers;S_POP\r\n{QUESTION};['Rousseau', 'J.-J. Rousseau'];12 345\r\n;;\r\nCapital of Peru?;Lima;\r\n",
         f'"question", "answer", "popularity"\n"{QUESTION}", {QUOTED}, "12345,0"\n"Capital of Peru?", "Lima", ""',
         f'\n{{"Question": "{QUESTION}", "answers": ["Rousseau", "J.-J. Rousseau"], "s_pop": 12345}}\r\n\n{{"question": "Capital of Peru?", "answer": "Lima"}}',
@@ -38,6 +39,7 @@ def test_every_spelling_gives_the_same_facts(text, tmp_path):
         (b"question,answer\n", "holds no facts"),
         (b"question,answer,Answer\na,b,c\n", "two columns named answer"),
         (b"question,answer\nLyon, the city,France\n", "line 2 has 3 cells for 2 columns"),
+        (b"question,answer,s_pop\nLyon,236\n", "line 2 has 2 cells for 3 columns"),
         (b"question,answer\nLyon,\n", "line 2 needs one answer"),
         (b'question,answer\n"Lyon,France\nNice,France\n', "line 3"),
         (b"question;answer;s_pop\na;b;1.234\n", "line 2 has the ambiguous popularity 1.234"),

@@ -60,6 +60,8 @@ def test_published_values():
     assert statistics.rank_correlation(np.array([1, 2, 2, 9]), np.array([1, 3, 2, 4])) == pytest.approx(
         0.9487, abs=1e-4
     )
+    same = np.arange(98) < 50
+    assert list(statistics.paired_loss(same, same).values()) == pytest.approx([0, -0.0196, 0.0196], abs=1e-4)
     assert statistics.ratio(np.array([3.0]))["low"] is None
 
 

@@ -101,6 +101,26 @@ def test_damage_is_gate_times_row_over_stream_when_the_memory_is_a_small_part():
     assert scores.tolist() == pytest.approx([5 * 0.5e-4, 2 * 0.5e-4], rel=1e-4)
 
 
+def test_scores_are_those_that_stored_calibrations_were_made_with():
+    """A change here needs a new version of the calibration format."""
+    site = Site(None, torch.tensor([0.2, 1.0]), True, ungated_norms=torch.tensor([1.6]))
+    seen = (
+        torch.tensor([1, 5]),
+        torch.tensor([[3.0, 4.0], [0.0, 0.0]]),
+        torch.tensor([0.3]),
+        torch.tensor([[3.0, 0.0]]),
+    )
+    counts = np.array([5, 9]), np.array([7, 2])
+    expected = {
+        "damage": [0.1, 0],
+        "gate": [0.3, 0.3],
+        "random": [0.618, 0.0902],
+        "frequency": [0.618, 7.0902],
+    }
+    for policy, scores in expected.items():
+        assert site.score(policy, *seen, counts).tolist() == pytest.approx(scores, abs=1e-4)
+
+
 def test_thresholds_weigh_each_level_by_the_error_that_it_removes():
     calibration = Calibration({"damage": QUANTILES, "random": QUANTILES}, {})  # scores uniform on [0, 1]
     errors = [0.6, 0.2, 0.1]  # level 3 removes a quarter as much, so it needs twice the score
@@ -143,6 +163,8 @@ def own(world, tmp_path):
         ({"bits_read": 4.5}, "outside this pack's levels"),
         ({"bits_read": float("nan")}, "outside this pack's levels"),
         ({"bits_read": 2, "policy": "luck"}, "unknown policy 'luck'"),
+        ({"device_map": "gpu"}, "device 'gpu' cannot be used"),
+        ({"dtype": "float8_e4m3fn"}, "16 bits or more"),
         ({"deeper": "tape"}, "unknown placement 'tape'"),
     ],
 )
@@ -192,6 +214,23 @@ def test_deeper_files_that_fail_are_never_passed_over(own):
     with pytest.raises(GramletError, match=r"deeper.* is truncated"):
         gramlet.load_model(*own, bits_read=1.5)
     assert torch.equal(logits(gramlet.load_model(*own, bits_read=1), TOKENS), first_level)
+
+
+def test_damage_to_the_rows_is_not_taken_for_another_table(own):
+    part = next(own[1].glob("*.part-*"))
+    part.write_bytes(part.read_bytes()[:-2000] + bytes(2000))
+    with pytest.raises(GramletError, match="the pack is damaged"):
+        gramlet.load_model(*own)
+
+
+def test_level_one_attaches_alone_and_a_new_pack_drops_old_thresholds(own, tmp_path):
+    attached = gramlet.attach(*own, tmp_path / "attached", level=1)
+    assert not list(attached.rglob("*.deeper-*"))
+    expected = logits(gramlet.load_model(*own, bits_read=1), TOKENS)
+    for pack in (None, own[1]):
+        assert torch.equal(logits(gramlet.load_model(attached, pack, bits_read=1), TOKENS), expected)
+    gramlet.compress(*own, overwrite=True)
+    assert not list(own[1].glob("calibration-*"))
 
 
 def test_too_little_text_is_refused(own, tmp_path):

@@ -51,9 +51,7 @@ def read_piece(
     tensor = checkpoint.tensor(name)
     if len(tensor.shape) != 2:
         raise GramletError(f"{tensor} is not a matrix")
-    if tensor.dtype in FLOATS:
-        return Piece(tensor, None)
-    if tensor.dtype not in FP8:
+    if tensor.dtype not in FLOATS | FP8:
         raise GramletError(f"{tensor} cannot be read: the types are {', '.join(FLOATS | FP8)}")
     wanted = [f"{name.removesuffix('weight')}{suffix}" for suffix in SCALE_SUFFIXES]
     if name.rpartition(".")[2] != "weight":
@@ -61,6 +59,11 @@ def read_piece(
     if shared_scale and shared_scale not in wanted:
         wanted.append(shared_scale)
     found = [scale for scale in wanted if scale in checkpoint.names]
+    if tensor.dtype in FLOATS:
+        for scale in map(checkpoint.tensor, found):
+            if read_scale(tensor, scale, checkpoint.config, block).single != 1:
+                raise GramletError(f"{tensor} is not FP8, so {scale.name} may or may not be applied already")
+        return Piece(tensor, None)
     if len(found) != 1:
         raise GramletError(f"{tensor} needs exactly one scale of {', '.join(wanted)}, and has {len(found)}")
     return Piece(tensor, read_scale(tensor, checkpoint.tensor(found[0]), checkpoint.config, block))

@@ -57,6 +57,17 @@ def find_tables(checkpoint: Checkpoint) -> list[Matrix]:
     return [_join(checkpoint, module, shards[module]) for module in sorted(shards)]
 
 
+def _require_every_file(checkpoint: Checkpoint, table: str) -> None:
+    """With neither a config nor a hash, only a file's name can tell that more shards lie elsewhere."""
+    files = set(checkpoint.names.values())
+    for file in sorted(files):
+        if (numbered := re.search(r"-\d+-of-(\d+)\.", file)) and int(numbered[1]) > len(files):
+            raise GramletError(
+                f"{file} is one of {int(numbered[1])} files, so shards of {table} may be missing: "
+                "name the checkpoint's folder, with its config.json"
+            )
+
+
 def _join(checkpoint: Checkpoint, module: str, shards: dict[int, str]) -> Matrix:
     table = f"{module}.ngram_embedding"
     name = f"{table}.weight"
@@ -64,6 +75,8 @@ def _join(checkpoint: Checkpoint, module: str, shards: dict[int, str]) -> Matrix
     count = max(shards) + 1
     if shards.get(0, name) != name:
         parts = integer(checkpoint.config, "split_ngram_parts", count)
+        if not hashed and not checkpoint.config:
+            _require_every_file(checkpoint, table)
         if hashed:  # a small table can run out of rows before it runs out of parts
             step = integer(checkpoint.config, "make_ngram_vocab_size_divisible_by", 1)
             padded_rows = -(-sum(hashed.head_sizes) // step) * step

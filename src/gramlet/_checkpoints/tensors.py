@@ -7,6 +7,7 @@ import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePosixPath
+from tokenize import TokenError
 from typing import Any
 
 import ml_dtypes
@@ -163,7 +164,7 @@ def _read_npy_header(store: Store, file: str) -> dict[str, Tensor]:
         major, _ = np.lib.format.read_magic(stream)
         read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
         shape, column_major, dtype = read(stream)
-    except ValueError as error:
+    except (ValueError, SyntaxError, TokenError) as error:
         raise GramletError(f"{file} is not a readable .npy file: {error}") from error
     name, size = PurePosixPath(file).stem, math.prod(shape) * dtype.itemsize
     kind = f"F{8 * dtype.itemsize}" if dtype.kind == "f" else dtype.name

@@ -19,6 +19,7 @@ Revision = Annotated[str | None, Option(help="A branch, tag or commit, for a Hub
 Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace what OUT holds, once the new files are whole.")
 ]
+FirstLevel = Annotated[int | None, Option(help="1 takes a ladder's first level alone.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 STATISTICS = {
@@ -125,9 +126,9 @@ def compress(
     print(f"Wrote {out} at {progress.rate:,.0f} rows/s with {_kernels(thread_count(threads))}{resumed}.")
 
 
-def inspect(pack: PackPath, as_json: AsJson = False) -> None:
+def inspect(pack: PackPath, level: FirstLevel = None, as_json: AsJson = False) -> None:
     """Show what a pack holds."""
-    report = gramlet.inspect(pack)
+    report = gramlet.inspect(pack, level=level)
     if as_json:
         print(json.dumps(report, indent=1))
         return
@@ -152,9 +153,7 @@ def inspect(pack: PackPath, as_json: AsJson = False) -> None:
         print(f"Level 1 alone is {format_bytes(first)}, {before / first:.1f}x smaller.")
 
 
-def verify(
-    pack: PackPath, level: Annotated[int | None, Option(help="1 checks a ladder's first level alone.")] = None
-) -> None:
+def verify(pack: PackPath, level: FirstLevel = None) -> None:
     """Check every byte of a pack against its checksums."""
     with meter("verifying") as progress:
         gramlet.verify(pack, level=level, progress=progress)

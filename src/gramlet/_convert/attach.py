@@ -26,7 +26,8 @@ from gramlet._errors import GramletError
 from gramlet._files import TensorSpec, explain_full_disk, require_space, safetensors_layout, sync, write_at
 from gramlet._hub import hub_errors
 from gramlet._pack.manifest import CALIBRATIONS, MANIFEST, read_manifest
-from gramlet._pack.pack import Location, Pack, Progress, open_pack, up_to
+from gramlet._pack.pack import Location, Pack, open_pack, up_to
+from gramlet._progress import Odometer, Progress
 
 ATTACHMENT, VERSION, PACK_FOLDER = "ngram_pack", 1, "pack"
 # Stock loaders run on a table that is merely absent, but all refuse an index that lists an absent file.
@@ -40,6 +41,7 @@ def attach(
     pack: Location,
     out: Location,
     *,
+    level: int | None = None,
     revision: str | None = None,
     trust_pack: bool = False,
     progress: Progress | None = None,
@@ -51,6 +53,7 @@ def attach(
     Args:
         checkpoint, pack: folders or Hub ids.
         out: a new or empty folder. It appears whole or not at all.
+        level: 1 links a ladder's first level alone, to be loaded with `bits_read=1`.
         revision: a branch, tag or commit, for a checkpoint on the Hub.
         trust_pack: accept the pack although the checkpoint's rows are absent or unreadable.
         progress: called with the bytes of the backbone done, and its bytes in all.
@@ -58,9 +61,9 @@ def attach(
     target = Path(out).resolve()
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise GramletError(f"{out} exists: attach needs a new or empty folder")
-    source, opened = open_model(checkpoint, revision), open_pack(pack)
+    source, opened = open_model(checkpoint, revision), open_pack(pack, level=level)
     backbone = Backbone(source, opened)
-    check_match(source, opened, trust_pack)
+    check_match(source, opened, trust_pack, attached_tables(source))
     if left := [name for name in attached_tables(source) if name not in opened]:
         raise GramletError(f"{source} keeps {left[0]} in its own pack, and {opened.path} does not have it")
     require_space(target, backbone.bytes_to_copy)
@@ -75,7 +78,7 @@ def attach(
             calibrations = (path.name for path in opened.path.glob(CALIBRATIONS))
             for file in (MANIFEST, *opened._manifest.files, *calibrations):
                 _link(opened.path / file, folder / PACK_FOLDER / file)
-            weight_map = _place_backbone(backbone, folder, progress or (lambda done, total: None))
+            weight_map = _place_backbone(backbone, folder, progress)
             index = {"metadata": {"total_size": backbone.bytes}, "weight_map": weight_map}
             _write_json(index, folder / f"model{INDEX_SUFFIX}")
             _write_json(_attached_config(source.config, opened), folder / "config.json")
@@ -185,14 +188,8 @@ def side_files(checkpoint: Checkpoint) -> list[str]:
     ]
 
 
-def _place_backbone(backbone: Backbone, folder: Path, progress: Progress) -> dict[str, str]:
-    done, total = 0, backbone.bytes
-
-    def advance(count: int) -> None:
-        nonlocal done
-        done += count
-        progress(done, total)
-
+def _place_backbone(backbone: Backbone, folder: Path, progress: Progress | None) -> dict[str, str]:
+    advance = Odometer(backbone.bytes, progress)
     weight_map = {GUARD_TENSOR: GUARD_FILE}
     for number, file in enumerate(sorted(backbone.files), 1):
         # Never model.safetensors, which transformers would load without looking at the index.

@@ -19,7 +19,8 @@ from gramlet._convert.sampling import take_sample
 from gramlet._errors import GramletError
 from gramlet._kernels import cpu
 from gramlet._pack import manifest, parts, writer
-from gramlet._pack.pack import Location, Pack, Progress
+from gramlet._pack.pack import Location, Pack
+from gramlet._progress import Odometer, Progress
 
 READ_AHEAD = 3  # blocks
 
@@ -73,8 +74,8 @@ def compress(
     store = checkpoint.store
     draft = manifest.Manifest(store.location, store.revision, tuple(job.entry for job in jobs))
     pack = writer.PackWriter(folder, draft, str(wanted), versions)
-    with pack.session(overwrite):
-        _encode_missing_blocks(pack, jobs, encoders, progress or (lambda done, total: None))
+    with pack.resuming(overwrite):
+        _encode_missing_blocks(pack, jobs, encoders, progress)
         if _versions(checkpoint, matrices) != versions:
             raise GramletError(f"{checkpoint} changed while it was being compressed")
         pack.finish()
@@ -156,11 +157,10 @@ def _source_tensor(piece: Piece) -> manifest.SourceTensor:
 
 
 def _encode_missing_blocks(
-    pack: writer.PackWriter, jobs: list[_Job], threads: int, progress: Progress
+    pack: writer.PackWriter, jobs: list[_Job], threads: int, progress: Progress | None
 ) -> None:
-    total = sum(job.entry.rows for job in jobs)
-    done = sum(len(jobs[index].entry.block_range(block)) for index, block in pack.written)
-    progress(done, total)
+    advance = Odometer(sum(job.entry.rows for job in jobs), progress)
+    advance(sum(len(jobs[index].entry.block_range(block)) for index, block in pack.written))
     for index, job in enumerate(jobs):
         entry = job.entry
         if entry.means:
@@ -171,8 +171,7 @@ def _encode_missing_blocks(
             first_row = entry.block_range(block).start
             encoded = cpu.encode(entry.program, entry.search, job.means, rows, first_row, threads)
             pack.write_block(index, block, encoded)
-            done += len(rows)
-            progress(done, total)
+            advance(len(rows))
 
 
 def _read_ahead(matrix: Matrix, blocks: Iterable[range]) -> Iterator[np.ndarray]:

@@ -20,8 +20,9 @@ from gramlet._files import (
     write_at,
 )
 from gramlet._pack.manifest import SourceScale, SourceTensor, TableEntry
-from gramlet._pack.pack import Location, Progress, open_pack
+from gramlet._pack.pack import Location, open_pack
 from gramlet._pack.table import Table
+from gramlet._progress import Odometer, Progress
 
 
 def decompress(
@@ -45,6 +46,11 @@ def decompress(
     if target.suffix.lower() != ".safetensors":
         groups = {f"tables-{n:05}-of-{len(entries):05}.safetensors": [e] for n, e in enumerate(entries, 1)}
         folder = target
+        weights = [*folder.glob("config.json"), *folder.glob("*.safetensors")]
+        if foreign := [path.name for path in weights if not path.name.startswith("tables-")]:
+            raise GramletError(
+                f"{folder} holds {foreign[0]}, which an index of the tables would hide: name a new folder"
+            )
     layouts = {file: _layout(group) for file, group in groups.items()}
     index = [f"model{INDEX_SUFFIX}"] if folder is target else []
     for file in (*groups, *index):
@@ -52,14 +58,7 @@ def decompress(
             raise GramletError(f"{folder / file} exists: pass --overwrite to replace it")
     require_space(target, sum(layout.size for layout in layouts.values()))
 
-    done, total = 0, sum(entry.rows for entry in entries)
-
-    def advance(rows: int) -> None:
-        nonlocal done
-        done += rows
-        if progress:
-            progress(done, total)
-
+    advance = Odometer(sum(entry.rows for entry in entries), progress)
     with explain_full_disk(target, "free some space, then run the command again"):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="unfinished-", dir=folder) as scratch:

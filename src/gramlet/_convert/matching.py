@@ -5,6 +5,7 @@ sample of rows can.
 """
 
 import re
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -39,11 +40,24 @@ def table_tensors(checkpoint: Checkpoint, table: str) -> list[str]:
     return [name for name in names if name in checkpoint.names]
 
 
-def check_match(checkpoint: Checkpoint, pack: Pack, trust_pack: bool = False) -> None:
-    """Raise unless each table of `pack` fits `checkpoint`. `trust_pack` waives only unreadable rows."""
+def check_match(
+    checkpoint: Checkpoint,
+    pack: Pack,
+    trust_pack: bool = False,
+    kept_in_pack: Mapping[str, str] | None = None,
+) -> None:
+    """Raise unless each table of `pack` fits `checkpoint`. `trust_pack` waives only unreadable rows.
+
+    `kept_in_pack` gives the id of each table that an attached checkpoint has already been matched with.
+    """
+    kept_in_pack = kept_in_pack or {}
     for entry in pack._manifest.tables:
+        if kept_in_pack.get(entry.name) == entry.id:
+            continue
         obstacle = _why_unreadable(checkpoint, entry.name)
         fault = _config_fault(checkpoint, entry) if obstacle else _table_fault(checkpoint, pack, entry)
+        if obstacle and not entry.origin.family and entry.name not in (*checkpoint.names, *kept_in_pack):
+            fault = "it has no such tensor"
         if fault:
             raise GramletError(
                 f"{pack.path} was made from another table than {entry.name} of {checkpoint}: {fault}"
@@ -149,6 +163,9 @@ def _rows_fault(matrix: Matrix, pack: Pack, entry: TableEntry) -> str | None:
     slack = REQUANTISATION_ERROR * np.maximum(energy, energy.mean())  # FP8 flushes faint rows to zero
 
     def describe(rows: str, run: int | slice) -> str:
+        for block in np.unique(sample.ids // entry.block_rows).tolist():  # or is the pack damaged?
+            for tier in range(len(entry.tiers)):
+                parts.read_block(pack.path, entry, tier, block)
         scale = np.sum(energy[run]) or 1.0
         return (
             f"{rows} differ by a relative error of {np.sum(found[run]) / scale:.3g}, "

@@ -21,6 +21,8 @@ from gramlet._pack.table import check_placement
 if TYPE_CHECKING:
     from gramlet._memory.tables import Table
 
+SPREADING_DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
+
 
 def load_model(
     checkpoint: Location,
@@ -97,7 +99,7 @@ def matching_pack(
             raise GramletError(f"{source} is not an attached checkpoint, so name its pack")
         return attached_pack(source, threads, level)
     opened = open_pack(pack, threads, level=level)
-    check_match(source, opened, trust_pack)
+    check_match(source, opened, trust_pack, attached_tables(source))
     return opened
 
 
@@ -131,7 +133,7 @@ def load_tokenizer(checkpoint: Location, *, revision: str | None = None) -> Any:
 def require_extra(*more: str) -> None:
     for package in ("torch", "transformers", *more):
         if importlib.util.find_spec(package) is None:
-            raise GramletError(f'running a model needs {package}: pip install "gramlet[models]"')
+            raise GramletError(f"running a model needs {package}: install gramlet with its models extra")
 
 
 def _load(
@@ -145,6 +147,7 @@ def _load(
     from gramlet._memory.architecture import MODEL_TYPE
 
     source, dtype = backbone.checkpoint, _float_type(dtype)
+    _check_device(device_map)
     if attached := [name for name in attached_tables(source) if name not in tables]:
         pack = attached_pack(source, threads)
         tables = {**tables, **{name: pack[name].to(placement) for name in attached}}
@@ -165,9 +168,23 @@ def _float_type(dtype: Any) -> Any:
     if dtype in (None, "auto"):
         return None
     found = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
-    if not isinstance(found, torch.dtype) or not found.is_floating_point:
-        raise GramletError(f"dtype must be a floating-point type of torch, or its name, not {dtype!r}")
+    if found not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
+        raise GramletError(
+            f"dtype must be a floating-point type of 16 bits or more, or its name, not {dtype!r}"
+        )
     return found
+
+
+def _check_device(device_map: Any) -> None:
+    import torch
+
+    if isinstance(device_map, str | int | torch.device) and device_map not in SPREADING_DEVICE_MAPS:
+        try:
+            torch.empty(0, device=device_map)
+        except (AssertionError, ImportError, RuntimeError) as error:
+            raise GramletError(
+                f"the device {device_map!r} cannot be used: {str(error).splitlines()[0]}"
+            ) from error
 
 
 def _load_decoder(
@@ -182,6 +199,8 @@ def _load_decoder(
         device = torch.device("cpu" if device_map is None else device_map)
     except (RuntimeError, TypeError) as error:
         raise GramletError(f"{source} runs on one device, and device_map is {device_map!r}") from error
+    if not backbone.files:
+        raise GramletError(f"{source} holds tables alone, without the rest of the model")
     file = WEIGHTS if WEIGHTS in backbone.files else min(backbone.files)  # attach renames it
     weights = _weights_path(backbone, file)
     if weights == folder / WEIGHTS:

@@ -27,7 +27,7 @@ class Tallies(NamedTuple):
     predicted: np.ndarray  # how many there are
 
 
-Runner = Callable[[Tensor], Tensor]  # tokens -> logits
+Runner = Callable[[Tensor, int], Tensor]  # tokens -> the logits of the last so many
 
 
 @torch.inference_mode()
@@ -36,7 +36,7 @@ def compare(runners: Sequence[Runner], workload: Workload, advance: Callable[[in
     sums = np.zeros((len(runners), len(Tallies._fields), len(workload.items)))
     for batch in workload.batches():
         for index, run in enumerate(runners):
-            logits = run(batch.inputs)[:, -batch.targets.shape[1] :].flatten(0, 1)
+            logits = run(batch.inputs, batch.targets.shape[1]).flatten(0, 1)
             if index == 0:
                 reference = logits.float().log_softmax(dim=-1)
             step, targets = (
@@ -76,7 +76,7 @@ class FactScorer:
     def __init__(self, facts: Sequence[Fact], workload: Workload, original: Tallies) -> None:
         self._facts, self._units = facts, np.array([item.unit for item in workload.items])
         self._first_answers = np.searchsorted(self._units, np.arange(len(facts)))
-        self._original = self.recalled(original)
+        self._original_tallies, self._original = original, self.recalled(original)
         self.groups = _popularity_groups(facts)
 
     def recalled(self, tallies: Tallies) -> np.ndarray:
@@ -90,7 +90,9 @@ class FactScorer:
             return {
                 "kl": statistics.within(statistics.ratio(kl[members], count[members]), 0),
                 "recall": statistics.share(recalled[members]),
-                "recall_lost": statistics.ratio(self._original[members].astype(float) - recalled[members]),
+                "recall_lost": statistics.paired_loss(self._original[members], recalled[members])
+                if tallies is not self._original_tallies
+                else statistics.Estimate(value=0.0, low=0.0, high=0.0),
             }
 
         lost = (self._facts[unit] for unit in np.flatnonzero(self._original & ~recalled)[:EXAMPLES])

@@ -7,6 +7,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,8 @@ POPULARITY = ("s_pop", "popularity")
 SEPARATORS = "\t,;|"
 MAX_FILE_BYTES = 2**30
 MAX_TITLE_ROWS = 50
-GROUPED_NUMBER = re.compile(r"\d{1,3}([ ,.'\u00a0\u202f])\d{3}(\1\d{3})*")
+LITERAL = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\d++"""
+GROUPED_NUMBER = re.compile(r"[1-9]\d{0,2}([ ,.'\u00a0\u202f])\d{3}(\1\d{3})*")
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ def _table_records(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]
             line = start + 1 + reader.line_num
             if not "".join(cells).strip() or list(map(_column, cells)) == header:
                 continue
-            if len(cells) < len(header) - header.count("") - 1 or "".join(cells[len(header) :]).strip():
+            if any(header[len(cells) :]) or "".join(cells[len(header) :]).strip():
                 raise GramletError(f"{path}, line {line} has {len(cells)} cells for {len(header)} columns")
             yield line, dict(zip(header, cells, strict=False))
     except csv.Error as error:
@@ -78,7 +80,7 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
     """The first line that names the columns, under any separator."""
     for number, line in enumerate(lines[:MAX_TITLE_ROWS]):
         for separator in SEPARATORS:
-            header = [_column(cell) for cell in line.split(separator)]
+            header = [_column(cell) for cell in _cells(line, separator)]
             if set(header) & set(QUESTION) and set(header) & set(ANSWERS):
                 if repeated := [
                     name for name in (*QUESTION, *ANSWERS, *POPULARITY) if header.count(name) > 1
@@ -91,8 +93,12 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
     )
 
 
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True), [])
+
+
 def _column(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().strip('"').strip().lower())
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
 def _fact(place: str, record: Mapping[str, Any]) -> Fact:
@@ -109,19 +115,24 @@ def _fact(place: str, record: Mapping[str, Any]) -> Fact:
 
 
 def _answers(place: str, value: Any) -> tuple[str, ...]:
-    """One answer, a list, or a list written into a cell as JSON or by pandas."""
-    if isinstance(value, str) and re.match(r"""\s*\[\s*["'\]]""", value):
-        try:
-            value = (
-                json.loads(value) if re.fullmatch(r'\s*\[\s*".*"\s*\]\s*', value) else ast.literal_eval(value)
-            )
-        except (ValueError, SyntaxError, RecursionError, MemoryError) as error:
-            raise GramletError(f"{place} has a broken list of answers: {value[:80]}") from error
+    """One answer, a list, or a list written into a cell as JSON or by Python."""
+    if isinstance(value, str) and re.match(r"""\s*\[\s*["'\]\d]""", value):
+        value = _written_list(place, value.strip())
     listed = value if isinstance(value, list) else [value]
     answers = [str(answer).strip() for answer in listed if type(answer) in (str, int)]
     if len(answers) < len(listed) or not any(answers):
         raise GramletError(f"{place} needs one answer or a list of them under one of {', '.join(ANSWERS)}")
     return tuple(dict.fromkeys(filter(None, answers)))
+
+
+def _written_list(place: str, text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    # As Python or NumPy prints one. Items are read one by one, since NumPy puts no commas between them.
+    if re.fullmatch(rf"\[\s*(?:(?:{LITERAL})\s*,?\s*)*+\]", text):
+        with suppress(ValueError, SyntaxError):
+            return [ast.literal_eval(item) for item in re.findall(LITERAL, text)]
+    raise GramletError(f"{place} has a broken list of answers: {text[:80]}")
 
 
 def _popularity(place: str, value: Any) -> float | None:

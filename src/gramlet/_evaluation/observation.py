@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gramlet._errors import GramletError
 from gramlet._evaluation.statistics import rank_correlation, ratio
+from gramlet._evaluation.variants import last_logits
 from gramlet._evaluation.workloads import Workload
 from gramlet._memory.refinement import Site, frequency_scores
 from gramlet._pack.calibration import POLICIES, QUANTILES, Calibration, RowCounts
@@ -53,7 +54,7 @@ def observe(
         for name, site in sites.items():
             site.embedding.refiner = observers[name]
         for batch in workload.batches():
-            model(batch.inputs.to(model.device), use_cache=False)
+            last_logits(model, batch.inputs, 1)
             advance(batch.inputs.numel())
     finally:
         for site in sites.values():

@@ -56,7 +56,7 @@ def figures(measured: Results) -> Iterator[tuple[str, str]]:
                     axes.set_title(f"popularity {group}")
                 yield f"By popularity: {label}", _svg(figure, legend=panels[0])
         if len(groups) > 1:
-            figure, (axes,) = _panels(1, width=6.5)
+            figure, (axes,) = _panels(1, width=8.8)
             for variant in (
                 v for v in variants if v["policy"] is None and v["kind"] in ("original", "baseline", "cp")
             ):
@@ -70,8 +70,8 @@ def figures(measured: Results) -> Iterator[tuple[str, str]]:
             axes.set_xticks(range(len(groups)), [group.replace(" to ", " to\n") for group in groups])
             axes.set(xlabel="popularity", ylabel="recall, %")
             yield "Recall by popularity", _svg(figure, legend=axes)
-        if measured["gates"]:
-            figure, (axes,) = _panels(1, width=6.5)
+        if any(gates["by_frequency"] for gates in measured["gates"].values()):
+            figure, (axes,) = _panels(1, width=8.8)
             for table, gates in measured["gates"].items():
                 points = gates["by_frequency"]
                 _series(axes, [p["count"] for p in points], [p["gate"] for p in points], 1, label=table)

@@ -23,6 +23,10 @@ th:first-child, td:first-child { text-align: left }
 th { border-bottom: 1px solid #888 }
 tbody tr:nth-child(even) { background: #f4f4f4 }
 </style>"""
+BUDGETS = (
+    "Baselines have 2 bits a value. A ladder's thresholds are fitted to each workload, so that policies are "
+    "compared at equal reads; “as calibrated” is what the pack's stored thresholds would read there."
+)
 METHOD = {
     "text": "KL is that of each variant's next-token distribution from the original's, in nats per token.",
     "facts": "A fact is recalled if greedy decoding would begin with one of its answers. Points lost "
@@ -38,6 +42,8 @@ def _page(results: Mapping[str, Any]) -> Iterator[str]:
     title = escape(f"What compression costs {results['checkpoint']}")
     yield f"{HEAD}\n<title>{title}</title>\n<h1>{title}</h1>"
     yield f"<p>Tables: {escape(', '.join(results['tables']) or 'none')}.</p>"
+    settings = "; ".join(f"{name}: {value}" for name, value in results["settings"].items() if value)
+    yield f"<p>{escape(settings)}.</p>\n<p>{BUDGETS}</p>"
     yield from (f"<p>{escape(note)}</p>" for note in results["notes"])
     for workload in (name for name in WORKLOADS if name in results):
         yield f"<h2>{workload.title()}</h2>\n<p>{METHOD[workload]} Bars are 95% intervals.</p>"

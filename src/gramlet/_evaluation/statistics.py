@@ -35,6 +35,19 @@ def share(hits: np.ndarray) -> Estimate:
     return Estimate(value=value, low=min(value, centre - margin), high=max(value, centre + margin))
 
 
+def paired_loss(before: np.ndarray, after: np.ndarray) -> Estimate:
+    """The fall in a share. Agresti and Min's interval has width even when no unit changes."""
+    lost, gained, count = (before & ~after).sum() + 0.5, (after & ~before).sum() + 0.5, len(before) + 2
+    centre, margin = (
+        (lost - gained) / count,
+        Z95 * math.sqrt(lost + gained - (lost - gained) ** 2 / count) / count,
+    )
+    value = float(lost - gained) / len(before)
+    return Estimate(
+        value=value, low=min(value, float(centre - margin)), high=max(value, float(centre + margin))
+    )
+
+
 def within(estimate: Estimate, least: float, most: float = math.inf) -> Estimate:
     low, high = (
         end if end is None else min(max(end, least), most) for end in (estimate["low"], estimate["high"])

@@ -15,9 +15,11 @@ from gramlet._evaluation.variants import AtLevel, Switchboard, Variant
 from gramlet._evaluation.workloads import Workload
 from gramlet._memory.refinement import Site, set_budget
 from gramlet._pack.calibration import POLICIES, Calibration, ladder_errors
-from gramlet._pack.pack import Pack, Progress
+from gramlet._pack.pack import Pack
+from gramlet._progress import Odometer, Progress
 
 BUDGETS = (1.25, 1.5, 2.1, 3)
+BUDGET_TOLERANCE = 0.05  # bits
 
 
 class Candidate(NamedTuple):
@@ -29,11 +31,11 @@ class Candidate(NamedTuple):
     def levels(self) -> int:
         return min(table.levels for table in self.pack.values())
 
-    def variant(self, name: str, tables: Mapping[str, Any], **details: Any) -> Variant:
+    def variant(self, name: str, tables: Mapping[str, Any], levels: int, **details: Any) -> Variant:
+        """One that needs the first `levels` to be stored."""
         entries = self.pack._manifest.tables
-        return Variant(
-            name, entries[0].codec, tables, sum(e.packed_bytes for e in entries), self.name, **details
-        )
+        size = sum(e.packed_bytes - (self.levels - levels) * e.rows * e.row_bytes(0) for e in entries)
+        return Variant(name, entries[0].codec, tables, size, self.name, **details)
 
 
 class Sweep(NamedTuple):
@@ -65,7 +67,7 @@ class Study:
         fitted = {
             matrix.name: baseline_tables(matrix, originals[matrix.name], baselines) for matrix in matrices
         }
-        for baseline in baselines if matrices else ():
+        for baseline in baselines:
             tables = {name: each[baseline] for name, each in fitted.items()}
             size = round(sum(table.rows * table.row_bytes for table in tables.values()))
             self._fixed.append(Variant(baseline, "baseline", tables, size))
@@ -73,20 +75,15 @@ class Study:
             for level in range(1, candidate.levels + 1):
                 name = candidate.name if candidate.levels == 1 else f"{candidate.name}, level {level}"
                 self._fixed.append(
-                    candidate.variant(name, {n: AtLevel(t, level) for n, t in candidate.pack.items()})
+                    candidate.variant(name, {n: AtLevel(t, level) for n, t in candidate.pack.items()}, level)
                 )
 
     def run(
-        self, workloads: Mapping[str, Workload], facts: Sequence[Fact], progress: Progress
+        self, workloads: Mapping[str, Workload], facts: Sequence[Fact], progress: Progress | None
     ) -> dict[str, Any]:
         swept = sum(1 + len(self._policies(ladder)) * len(self._budgets(ladder)) for ladder in self._ladders)
         passes = len(self._fixed) + bool(self._gated) + swept
-        done, total = 0, passes * sum(workload.tokens for workload in workloads.values())
-
-        def advance(tokens: int) -> None:
-            nonlocal done
-            progress(done := done + tokens, total)
-
+        advance = Odometer(passes * sum(workload.tokens for workload in workloads.values()), progress)
         notes = [
             f"{ladder.name} is not calibrated for this model, so the frequency policy has no row counts."
             for ladder in self._ladders
@@ -96,7 +93,15 @@ class Study:
             name: self._measure(workload, facts if name == "facts" else (), advance)
             for name, workload in workloads.items()
         }
-        return results | {"notes": notes}
+        for name, measured in results.items():
+            for variant in measured["variants"]:
+                served = variant["calibrated_bits_read"]
+                if served and abs(served - variant["budget"]) > BUDGET_TOLERANCE:
+                    notes.append(
+                        f"On the {name}, the stored thresholds of {variant['pack']} miss their budgets: see "
+                        "“as calibrated”. Calibrate on text like that which will be served."
+                    )
+        return results | {"notes": list(dict.fromkeys(notes))}
 
     def _measure(
         self, workload: Workload, facts: Sequence[Fact], advance: Callable[[int], None]
@@ -106,9 +111,10 @@ class Study:
         if self._gated:
             self._board.connect({})
             exact = observe(ladder=False)
+        repeated = any(len(fact.answers) > 1 for fact in facts)  # a prompt is read once for each answer
         gates: dict[str, Any] = {
             name: {
-                "by_frequency": observation.gate_by_frequency(exact[name], workload),
+                "by_frequency": [] if repeated else observation.gate_by_frequency(exact[name], workload),
                 "level_1_correlation": {},
             }
             for name in self._gated
@@ -149,7 +155,9 @@ class Study:
                     set_budget, self._sites, fitted, thresholds, policy, self._sweep.recompute_gate
                 )
                 name = f"{ladder.name}, {policy} at {budget:g}"
-                variant = ladder.variant(name, ladder.pack, policy=policy, budget=budget, refine=refine)
+                variant = ladder.variant(
+                    name, ladder.pack, ladder.levels, policy=policy, budget=budget, refine=refine
+                )
                 if ladder.calibration:
                     stored = ladder.calibration.thresholds(policy, budget, errors)
                     variant.calibrated_bits_read = fitted.bits_read(policy, stored)

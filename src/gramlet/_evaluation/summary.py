@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from gramlet._files import format_bytes
 
 WORKLOADS = {"text": "windows of text", "facts": "facts"}
+CALIBRATED_COLUMN = 4
 # heading, key, scale, format
 COLUMNS = {
     "text": (
@@ -34,13 +35,23 @@ def grids(results: Mapping[str, Any], workload: str) -> list[Grid]:
     found = [
         Grid(
             f"{measured['units']:,} {WORKLOADS[workload]}, {measured['tokens']:,} tokens [95% intervals]",
-            ["tables", "size", "bits read", "bytes read", *(column[0] for column in columns)],
+            [
+                "tables",
+                "size",
+                "bits read",
+                "bytes read",
+                "as calibrated",
+                *(column[0] for column in columns),
+            ],
             [
                 _reads(v) + [interval(v[key], scale, style) for _, key, scale, style in columns]
                 for v in variants
             ],
         )
     ]
+    if not any(variant["calibrated_bits_read"] for variant in variants):
+        for row in (found[0].headings, *found[0].rows):
+            del row[CALIBRATED_COLUMN]
     if groups := list(variants[0].get("by_popularity", ())):
         rows = [
             [v["name"], *(interval(v["by_popularity"][g]["recall"], 100, ".1f") for g in groups)]
@@ -74,8 +85,9 @@ def interval(estimate: Mapping[str, Any], scale: float, style: str) -> str:
 def _reads(variant: Mapping[str, Any]) -> list[str]:
     read = variant["bits_read"] is not None
     return [
-        variant["name"],
+        variant["name"] + (" (2-bit)" if variant["kind"] == "baseline" and variant["bytes"] else ""),
         format_bytes(variant["bytes"]),
         f"{variant['bits_read']:.2f}" if read else "",
         f"{variant['bytes_per_lookup']:.1f}" if read else "",
+        f"{variant['calibrated_bits_read']:.2f}" if variant["calibrated_bits_read"] else "",
     ]

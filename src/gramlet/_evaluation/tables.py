@@ -10,6 +10,7 @@ from gramlet._checkpoints.matrix import Matrix
 from gramlet._codecs.program import Means
 from gramlet._convert.centring import choose_means
 from gramlet._convert.sampling import take_sample
+from gramlet._errors import GramletError
 from gramlet._evaluation.baselines import BASELINES, CENTRED_BASELINES
 
 CACHED_VALUES = 2**28  # a table of up to 1 GB in float32 keeps the rows that it has worked out
@@ -26,11 +27,14 @@ class ComputedTable:
         self._compute = compute  # rising ids -> float32 rows
         cached = rows if rows * width <= CACHED_VALUES else 0
         self._cache, self._known = np.empty((cached, width), np.float32), np.zeros(cached, bool)
+        self._last = np.empty(0, np.int64), self._cache
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         if not len(self._cache):
             distinct, places = np.unique(ids, return_inverse=True)
-            return self._compute(distinct)[places.reshape(ids.shape)]
+            if not np.array_equal(distinct, self._last[0]):  # every baseline asks for the same batch
+                self._last = distinct, self._compute(distinct)
+            return self._last[1][places.reshape(ids.shape)]
         if (missing := np.unique(ids[~self._known[ids]])).size:
             self._cache[missing], self._known[missing] = self._compute(missing), True
         return self._cache[ids]
@@ -41,6 +45,14 @@ class ComputedTable:
 
 
 def original_table(matrix: Matrix) -> ComputedTable:
+    if matrix.pieces[0].tensor.store.revision:  # on the Hub, where each scattered row would be a request
+        if matrix.rows * matrix.width > CACHED_VALUES:
+            raise GramletError(
+                f"{matrix.name} is too large to evaluate from the Hub: download the checkpoint"
+            )
+        whole = matrix.read(0, matrix.rows)
+        return ComputedTable(matrix.rows, matrix.width, whole.__getitem__, matrix.stored_bytes / matrix.rows)
+
     def compute(ids: np.ndarray) -> np.ndarray:
         runs = np.split(ids, np.flatnonzero(np.diff(ids) > NEARBY_ROWS) + 1)
         return np.concatenate([matrix.read(int(run[0]), int(run[-1]) + 1)[run - run[0]] for run in runs])

@@ -1,5 +1,6 @@
 """The variants of one model: its own tables, baselines, packs, and ladders at each level and budget."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,14 @@ from torch import Tensor
 
 from gramlet._memory.tables import Table, TableEmbedding
 from gramlet._pack import table as packed
+
+
+def last_logits(model: Any, tokens: Tensor, count: int) -> Tensor:
+    """[batch, count, vocabulary]. Nearly every model can leave out the others."""
+    options = (
+        {"logits_to_keep": count} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+    )
+    return model(tokens.to(model.device), use_cache=False, **options).logits[:, -count:]
 
 
 class Switchboard:
@@ -42,12 +51,12 @@ class Variant:
     def __post_init__(self) -> None:
         self._reads = np.zeros(3)  # lookups, their code bits per value, their bytes
 
-    def logits(self, switchboard: Switchboard, tokens: Tensor) -> Tensor:
+    def logits(self, switchboard: Switchboard, tokens: Tensor, count: int) -> Tensor:
         switchboard.connect(self.tables)
         if self.refine:
             self.refine()
         self._take_counters()  # left by another variant on the same tables
-        logits = switchboard.model(tokens.to(switchboard.model.device), use_cache=False).logits
+        logits = last_logits(switchboard.model, tokens, count)
         self._reads += self._take_counters()
         return logits
 

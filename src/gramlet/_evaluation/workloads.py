@@ -56,10 +56,11 @@ class Workload:
 
 
 def text_items(paths: Sequence[Path], tokenizer: Any, context: int, limit: int) -> list[Item]:
-    """The first `limit` tokens, in windows that never span two documents."""
+    """Up to `limit` tokens, an equal share from the start of each file. No window spans two documents."""
     items: list[Item] = []
     opening = _opening(tokenizer)
-    for document in _documents(paths, tokenizer, limit):
+    share = -(-limit // max(1, len(paths)))
+    for document in (document for path in paths for document in _documents(path, tokenizer, share)):
         stride = context - len(opening)
         for first in range(0, len(document), stride):
             if len(tokens := opening + document[first : first + stride]) > 1:
@@ -69,9 +70,9 @@ def text_items(paths: Sequence[Path], tokenizer: Any, context: int, limit: int) 
     return items
 
 
-def _documents(paths: Sequence[Path], tokenizer: Any, limit: int) -> list[list[int]]:
+def _documents(path: Path, tokenizer: Any, limit: int) -> list[list[int]]:
     documents: list[list[int]] = []
-    for passage in read_passages(paths):
+    for passage in read_passages([path]):
         if not passage.continues:
             documents.append([])
         tokens = tokenizer(passage.text, add_special_tokens=False, verbose=False)["input_ids"][:limit]

@@ -7,9 +7,10 @@ from typing import Any
 from gramlet._convert.attach import open_model
 from gramlet._engines import loading
 from gramlet._errors import GramletError
-from gramlet._jobs.inputs import Odometer, existing_files, vocabulary_size, window_length
+from gramlet._jobs.inputs import existing_files, vocabulary_size, window_length
 from gramlet._pack.calibration import check_budget, ladder_errors, write_calibration
-from gramlet._pack.pack import Location, Progress
+from gramlet._pack.pack import Location
+from gramlet._progress import Odometer, Progress
 
 MIN_TOKENS = 256
 

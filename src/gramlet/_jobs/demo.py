@@ -8,7 +8,7 @@ from gramlet._engines.loading import require_extra
 from gramlet._jobs.calibrate import calibrate
 from gramlet._jobs.evaluate import evaluate
 from gramlet._jobs.train import step_reporter
-from gramlet._pack.pack import Progress
+from gramlet._progress import Progress
 
 CITIES, ROWS_PER_HEAD = 5000, 3000  # full enough for compression to cost something
 PACKS: dict[str, dict[str, Any]] = {"cp-2": {"bits": 2}, "ladder": {"ladder": 3}}

@@ -9,13 +9,15 @@ from gramlet._checkpoints.discovery import family_tables, find_tables
 from gramlet._checkpoints.matrix import Matrix
 from gramlet._checkpoints.tensors import Checkpoint
 from gramlet._convert.attach import attached_tables, open_model
+from gramlet._convert.matching import check_match
 from gramlet._engines import loading
 from gramlet._errors import GramletError
 from gramlet._evaluation.baselines import BASELINES
 from gramlet._evaluation.facts import read_facts
 from gramlet._jobs.inputs import as_list, existing_files, vocabulary_size, window_length
 from gramlet._pack import calibration
-from gramlet._pack.pack import Location, Pack, Progress
+from gramlet._pack.pack import Location, Pack, open_pack
+from gramlet._progress import Progress
 
 REPORT_VERSION = 1
 
@@ -62,8 +64,7 @@ def evaluate(
     texts, known = existing_files(text), [f for path in existing_files(facts) for f in read_facts(path)]
     if not texts and not known:
         raise GramletError("there is nothing to measure on: give text, facts or both")
-    baselines = list(BASELINES if baselines is None else dict.fromkeys(baselines))
-    if unknown := [name for name in baselines if name not in BASELINES]:
+    if unknown := [name for name in baselines or () if name not in BASELINES]:
         raise GramletError(f"unknown baseline {unknown[0]!r}: choose from {', '.join(BASELINES)}")
     _check_outputs([json_file, report], [*texts, *existing_files(facts)])
     source = open_model(checkpoint, revision)
@@ -71,8 +72,13 @@ def evaluate(
         raise GramletError(
             f"{source} is attached, so it has no original tables to compare with: use its source"
         )
-    packs = [loading.matching_pack(source, location) for location in as_list(pack)]
+    packs = [open_pack(location) for location in as_list(pack)]
+    for opened in packs:
+        check_match(source, opened, trust_pack=True)  # unreadable rows are refused next, with their own cause
     matrices = _replaced_tables(source, packs)
+    if baselines and not matrices:
+        raise GramletError(f"{source} has no n-gram table for a baseline to replace: name a pack of it")
+    baselines = list(dict.fromkeys(BASELINES if baselines is None and matrices else baselines or ()))
     _check_sweep(packs, bits_read, policies)
     candidates = []
     for name, opened in zip(_short_names(as_list(pack)), packs, strict=True):
@@ -83,10 +89,8 @@ def evaluate(
             Candidate(name, opened, calibration.read_calibration(opened, model_id) if stored else None)
         )
 
-    tokenizer, length = (
-        loading.load_tokenizer(checkpoint, revision=revision),
-        window_length(source, context, max_tokens),
-    )
+    tokenizer = loading.load_tokenizer(checkpoint, revision=revision)
+    length = window_length(source, context, max_tokens)
     items = {"text": text_items(texts, tokenizer, length, max_tokens)} if texts else {}
     if known:
         items["facts"] = fact_items(known, tokenizer, prompt, length)
@@ -101,7 +105,15 @@ def evaluate(
         "version": REPORT_VERSION,
         "checkpoint": source.store.location,
         "tables": list(originals),
-        **study.run(workloads, known, progress or (lambda done, total: None)),
+        "settings": {
+            "text": ", ".join(path.name for path in texts),
+            "facts": facts and Path(facts).name,
+            "prompt": prompt,
+            "context": length,
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "recompute_gate": recompute_gate,
+        },
+        **study.run(workloads, known, progress),
     }
     if json_file:
         Path(json_file).write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")

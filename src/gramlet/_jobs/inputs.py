@@ -7,7 +7,7 @@ from pathlib import Path
 from gramlet._checkpoints.config import integer, setting
 from gramlet._checkpoints.tensors import Checkpoint
 from gramlet._errors import GramletError
-from gramlet._pack.pack import Location, Progress
+from gramlet._pack.pack import Location
 
 DEFAULT_CONTEXT = 512
 MAX_TOKENS = 2**24  # observing them takes about 20 bytes a lookup
@@ -40,15 +40,3 @@ def window_length(source: Checkpoint, context: int | None, max_tokens: int) -> i
 
 def vocabulary_size(source: Checkpoint) -> int:
     return integer(source.config, "vocab_size")
-
-
-class Odometer:
-    """Turns steps into calls of a progress callback."""
-
-    def __init__(self, total: int, progress: Progress | None) -> None:
-        self._done, self._total, self._progress = 0, total, progress
-
-    def __call__(self, step: int) -> None:
-        self._done += step
-        if self._progress:
-            self._progress(self._done, self._total)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from gramlet._engines.loading import require_extra
-from gramlet._pack.pack import Location, Progress
+from gramlet._pack.pack import Location
+from gramlet._progress import Progress
 
 if TYPE_CHECKING:
     from gramlet._training.run import TrainingProgress

@@ -89,11 +89,12 @@ class Decoder(nn.Module):
         position_ids: Tensor | None = None,
         past_key_values: Cache | None = None,
         use_cache: bool = False,
+        logits_to_keep: int = 0,
     ) -> DecoderOutput:
-        """Logits for [batch, new] tokens. A cache that is passed in is extended in place."""
+        """Logits for [batch, new] tokens, or for the last few. A cache that is passed in grows in place."""
         cache = past_key_values or (Cache() if use_cache else None)
         timeline = Timeline(input_ids, self.config.vocab_size, attention_mask, position_ids, cache)
-        return DecoderOutput(self.lm_head(self._final_states(timeline)), cache)
+        return DecoderOutput(self.lm_head(self._final_states(timeline)[:, -logits_to_keep:]), cache)
 
     def _final_states(self, timeline: Timeline) -> Tensor:
         embedded = self.embed_tokens(timeline.tokens)

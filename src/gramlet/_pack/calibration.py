@@ -15,7 +15,7 @@ from gramlet._files import sync
 from gramlet._pack.manifest import CALIBRATIONS, crc32
 from gramlet._pack.pack import Pack
 
-VERSION = 1
+VERSION = 1  # also of the scores: quantiles of another formula would miss every budget
 POLICIES = ("damage", "gate", "frequency", "random")
 # These estimate how much a row's error matters, so they also say how deep to go. The others only rank.
 WEIGHING_POLICIES = ("damage", "gate")
@@ -32,7 +32,11 @@ def ladder_errors(pack: Pack) -> np.ndarray:
 
 
 def check_budget(bits_read: float, levels: int) -> None:
-    if isinstance(bits_read, bool) or not isinstance(bits_read, int | float) or not 1 <= bits_read <= levels:
+    if (
+        isinstance(bits_read, bool)
+        or not isinstance(bits_read, int | float | np.number)
+        or not 1 <= bits_read <= levels
+    ):
         raise GramletError(f"bits_read is {bits_read!r}, outside this pack's levels: 1 to {levels}")
 
 

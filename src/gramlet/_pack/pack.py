@@ -1,7 +1,7 @@
 """Opening, describing and checking a whole pack."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,9 @@ from gramlet._kernels import cpu
 from gramlet._pack import parts
 from gramlet._pack.manifest import CALIBRATIONS, MANIFEST, Manifest, TableEntry, read_manifest
 from gramlet._pack.table import Table
+from gramlet._progress import Odometer, Progress
 
 Location = str | os.PathLike[str]
-Progress = Callable[[int, int], object]  # rows done, rows in all
 
 
 class Pack(Mapping[str, Table]):
@@ -50,23 +50,23 @@ def open_pack(path: Location, threads: int | None = None, *, level: int | None =
     return Pack(locate(path, level=level), threads, level)
 
 
-def inspect(pack: Location) -> dict[str, Any]:
+def inspect(pack: Location, *, level: int | None = None) -> dict[str, Any]:
     """What a pack holds, as plain data. Of a pack on the Hub, only the manifest is fetched."""
     folder = locate(pack, manifest_only=True)
-    return describe(read_manifest(folder) if is_hub_id(pack) else Pack(folder)._manifest)
+    return describe(
+        up_to(level, read_manifest(folder)) if is_hub_id(pack) else Pack(folder, level=level)._manifest
+    )
 
 
 def verify(pack: Location, *, level: int | None = None, progress: Progress | None = None) -> None:
     """Read every byte of a pack, and raise if any differs from what was written. `level` is as in `open`."""
     opened = open_pack(pack, level=level)
-    done, total = 0, sum(table.rows for table in opened.values())
+    advance = Odometer(sum(table.rows for table in opened.values()), progress)
     for entry in opened._manifest.tables:
         for block in range(entry.blocks):
             for tier in range(len(entry.tiers)):
                 parts.read_block(opened.path, entry, tier, block)
-            done += len(entry.block_range(block))
-            if progress:
-                progress(done, total)
+            advance(len(entry.block_range(block)))
 
 
 def up_to(level: int | None, manifest: Manifest) -> Manifest:

@@ -4,6 +4,7 @@ import mmap
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 
@@ -35,6 +36,12 @@ def part_layout(table: TableEntry, tier: int, part: int) -> Layout:
     return safetensors_layout(
         {"records": records}, {"table": table.id, "tier": str(tier), "first_row": str(rows.start)}
     )
+
+
+def is_cut_short(records: np.ndarray) -> bool:
+    """Whether the file behind `map_part`'s records has shrunk since."""
+    mapping = cast(Any, records).base.base.obj  # past the flat array and its memoryview
+    return bool(mapping.size() < len(mapping))
 
 
 def block_offset(table: TableEntry, tier: int, block: int) -> tuple[str, int]:
@@ -119,6 +126,10 @@ def _means_layout(shape: tuple[int, ...]) -> Layout:
 
 def _existing(folder: Path, file: str) -> Path:
     if not (folder / file).is_file():
-        hint = "; level 1 can still be opened alone, with level=1" if ".deeper-" in file else ""
+        hint = (
+            "; level 1 can still be opened alone, with --level 1 (level=1, or bits_read=1)"
+            if ".deeper-" in file
+            else ""
+        )
         raise GramletError(f"the pack is damaged: {folder / file} is missing{hint}")
     return folder / file

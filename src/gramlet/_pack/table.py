@@ -50,6 +50,7 @@ class Table:
             else cpu.Tier([parts.load_rows(folder, entry, tier, served, threads)], served.start)
             for tier, files in enumerate(entry.tiers)
         ]
+        self._mapped = [part for tier in tiers if tier.mapped for part in tier.parts]
         means = parts.read_means(folder, entry)
         self._kernel = cpu.gatherer(entry.program, means, tiers, served, shard is not None)
 
@@ -117,7 +118,10 @@ class Table:
             out = new_rows(ids, self.width)
         output, out_address = checked_output(out, (*ids.shape, self.width))
         try:
-            self._kernel.lookup(count, address, wide, *depths, refining, output, out_address, self._threads)
+            request = count, address, wide, *depths, refining, output, out_address, self._threads
+            # Past the end of a file that shrank, the rest of its last page reads as zeros and not as a fault.
+            if self._kernel.lookup(*request) and any(map(parts.is_cut_short, self._mapped)):
+                raise ReadFault
         except (IndexError, ValueError, ReadFault) as error:
             raise self._explained(error) from None
         return out

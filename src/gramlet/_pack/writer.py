@@ -20,7 +20,16 @@ from gramlet._errors import GramletError
 from gramlet._files import explain_full_disk, require_space, sync, write_at
 from gramlet._kernels.cpu import Encoded, split_tiers
 from gramlet._pack import parts
-from gramlet._pack.manifest import MANIFEST, STAGING, Manifest, Part, TableEntry, crc32, dump_manifest
+from gramlet._pack.manifest import (
+    CALIBRATIONS,
+    MANIFEST,
+    STAGING,
+    Manifest,
+    Part,
+    TableEntry,
+    crc32,
+    dump_manifest,
+)
 
 JOURNAL = "journal.jsonl"
 DATA_FILE = re.compile(r"table-\d+\.(part-\d+|deeper-\d+|means)\.safetensors")
@@ -73,7 +82,7 @@ class PackWriter:
         self.written: dict[tuple[int, int], Written] = {}
 
     @contextmanager
-    def session(self, overwrite: bool) -> Iterator[None]:
+    def resuming(self, overwrite: bool) -> Iterator[None]:
         """Take the folder, and pick up what an earlier run of the same job left in it."""
         with explain_full_disk(self.out, "free some space, then run the same command to resume"):
             self.out.mkdir(parents=True, exist_ok=True)
@@ -105,6 +114,8 @@ class PackWriter:
         (self.out / MANIFEST).unlink(missing_ok=True)
         sync(self.out)
         _remove_data_files(self.out)
+        for outdated in self.out.glob(CALIBRATIONS):
+            outdated.unlink()
         for file in manifest.files:
             (self.staging / file).replace(self.out / file)
         sync(self.out)

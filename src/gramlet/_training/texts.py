@@ -64,7 +64,7 @@ def _document(line: str, field: str, place: str) -> str:
     if not isinstance(text, str):
         raise GramletError(
             f"{place} has no string under {field!r}; its keys are {list(record)}. "
-            "The setting text_field names the key to read"
+            "In training, the setting text_field names another key"
         )
     try:
         text.encode()
