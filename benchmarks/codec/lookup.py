@@ -39,12 +39,14 @@ def large_pack(scratch: Path, rows: int, **options: Any) -> Path:
     return writer.out
 
 
-def race(contenders: list[Callable[[torch.Tensor], object]], count: int) -> list[float]:
+def race(
+    contenders: list[Callable[[torch.Tensor], object]], count: int, among: int = WARM_ROWS
+) -> list[float]:
     """Median nanoseconds per row. Contenders take turns, each with fresh random ids."""
     times: list[list[int]] = [[] for _ in contenders]
     for _ in range(max(100, 200_000 // count)):
         for lookup, spent in zip(contenders, times, strict=True):
-            ids = torch.randint(WARM_ROWS, (count,))
+            ids = torch.randint(among, (count,))
             started = time.perf_counter_ns()
             lookup(ids)
             spent.append(time.perf_counter_ns() - started)
@@ -67,6 +69,11 @@ def warm(scratch: Path) -> Iterator[Figure]:
             at_least=target,
             detail=f"{own:.0f} / {peer:.0f} ns a row",
         )
+    # Without cache or TLB misses: what is left is the decoding.
+    (alone,) = race(
+        [partial(table.lookup, out=torch.zeros(1536, 256, dtype=torch.bfloat16))], 1536, among=1024
+    )
+    yield Figure("ns a row to decode cached records", alone)
 
 
 def first_level(scratch: Path) -> Iterator[Figure]:
