@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -41,12 +42,12 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 PREFILL_TOKENS, DECODED_TOKENS = 256, 8
 
 
-def prefill(model, tokens: torch.Tensor) -> int:
+def prefill(model: Any, tokens: torch.Tensor) -> int:
     model(tokens, logits_to_keep=1)
     return tokens.shape[1]
 
 
-def decode(model, tokens: torch.Tensor) -> int:
+def decode(model: Any, tokens: torch.Tensor) -> int:
     """Given tokens, one at a time: `generate` would let the two models drift onto different text."""
     cache = transformers.DynamicCache(config=model.config)
     for token in tokens[0, :DECODED_TOKENS]:
@@ -55,7 +56,9 @@ def decode(model, tokens: torch.Tensor) -> int:
 
 
 @torch.inference_mode()
-def race(stock, packed, work: Callable[..., int], rounds: int, prepare=lambda: None) -> dict[str, object]:
+def race(
+    stock: Any, packed: Any, work: Callable[..., int], rounds: int, prepare: Callable[[], None] = lambda: None
+) -> dict[str, object]:
     speeds = {stock: [], packed: []}
     for turn in range(-1, rounds):  # the first warms up
         tokens = torch.randint(2, stock.config.vocab_size, (1, PREFILL_TOKENS))

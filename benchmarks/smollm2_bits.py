@@ -33,7 +33,9 @@ def spread_windows(text: str, count: int, length: int) -> torch.Tensor:
 
 
 @torch.inference_mode()
-def window_losses(model, heads: dict[str, torch.nn.Module], windows: torch.Tensor) -> dict[str, list[float]]:
+def window_losses(
+    model: torch.nn.Module, heads: dict[str, torch.nn.Module], windows: torch.Tensor
+) -> dict[str, list[float]]:
     """Nats per token in each window, under each output head."""
     losses = {name: [] for name in heads}
     for window in windows:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gramlet
+from gramlet._cli import display
 
 
 def test_a_table_from_plan_to_decompress(cli, tmp_path, rng):
@@ -57,3 +58,12 @@ def test_plan_tells_rows_that_break_the_premise(make, finding, tmp_path, rng):
     np.save(tmp_path / "t.npy", make(rng, rng.normal(size=(1000, 64))))
     findings = gramlet.plan(tmp_path / "t.npy")["tables"][0]["premise"]["findings"]
     assert [text.split(":")[0] for text in findings][:1] == ([finding] if finding else [])
+
+
+def test_a_wide_table_is_split_and_no_figure_is_broken(monkeypatch, capsys):
+    monkeypatch.setattr(display, "PIPE_COLUMNS", 40)
+    display.print_table(["table", "first", "second"], [["rows", "0.123 [0.111, 0.135]", "45.6 [40.1, 50.2]"]])
+    lines = [
+        " ".join(line.split()) for line in capsys.readouterr().out.splitlines() if line.startswith("rows")
+    ]
+    assert lines == ["rows 0.123 [0.111, 0.135]", "rows 45.6 [40.1, 50.2]"]

@@ -5,12 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 
 LOG_SECONDS = 30  # between progress lines when the output is not a terminal
 PIPE_COLUMNS = 200
+COLUMN_GAP = 3
 
 
 def console(stderr: bool = False) -> Console:
@@ -22,12 +24,23 @@ def console(stderr: bool = False) -> Console:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for index, heading in enumerate(headings):
-        table.add_column(heading, justify="right" if index else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*row)
-    console().print(table)
+    """Columns that do not fit the terminal go on in a further table, beside the first column again."""
+    screen, (names, *others) = console(), zip(headings, *rows, strict=True)
+    panels = [[names]]
+    for column in others:
+        width = sum(max(map(cell_len, cells)) + COLUMN_GAP for cells in (*panels[-1], column)) - COLUMN_GAP
+        if width > screen.width and len(panels[-1]) > 1:
+            panels.append([names])
+        panels[-1].append(column)
+    for number, columns in enumerate(panels):
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+        titles, *cells = zip(*columns, strict=True)
+        for index, title in enumerate(titles):
+            table.add_column(title, justify="right" if index else "left", overflow="fold")
+        for row in cells:
+            table.add_row(*row)
+        screen.line(bool(number))
+        screen.print(table)
 
 
 def format_duration(seconds: float) -> str:

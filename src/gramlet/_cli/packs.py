@@ -59,13 +59,12 @@ def plan(
     )
     print(f"\nEncoding time is for {_kernels(report['threads'])}, and leaves out reading the source.")
     print_table(
-        ("format", "size", "level 1", "smaller", "error", "time"),
+        ("format", "size", "level 1", "error", "time"),
         (
             (
                 row["flags"],
                 f"{format_bytes(report['source_bytes'])} to {format_bytes(row['bytes'])}",
                 format_bytes(row["first_level_bytes"]) if row["codec"] != "cp" else "",
-                f"{report['source_bytes'] / row['bytes']:.1f}x",
                 "unknown" if row["error"] is None else f"{row['error']:.4f}",
                 format_duration(row["seconds"]),
             )

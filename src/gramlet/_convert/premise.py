@@ -60,6 +60,7 @@ def examine(rows: np.ndarray, means: np.ndarray) -> Premise | None:
         "heavy tails: expect more error than on Gaussian rows": found.kurtosis > 1.5 * expected.kurtosis,
         "correlated columns: a rotation or a low-rank code could do better": (
             found.spectral_flatness < 0.8 * expected.spectral_flatness
+            or found.top_direction > expected.top_direction + 0.05
         ),
         "uneven norms: harmless, since each row has its own gain": found.norm_spread
         > 2 * expected.norm_spread,

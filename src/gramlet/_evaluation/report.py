@@ -39,7 +39,7 @@ def render_report(results: Mapping[str, Any]) -> str:
 
 
 def _page(results: Mapping[str, Any]) -> Iterator[str]:
-    title = escape(f"What compression costs {results['checkpoint']}")
+    title = escape(f"The cost of compression: {results['checkpoint']}")
     yield f"{HEAD}\n<title>{title}</title>\n<h1>{title}</h1>"
     yield f"<p>Tables: {escape(', '.join(results['tables']) or 'none')}.</p>"
     settings = "; ".join(f"{name}: {value}" for name, value in results["settings"].items() if value)
