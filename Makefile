@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/isa/*)
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench study
 
 demo: .venv/installed
 	$(BIN)/gramlet demo
@@ -18,8 +18,11 @@ lint: .venv/installed
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.codec
 
+study: .venv/installed
+	$(BIN)/python -m benchmarks.xgram $(ARGS)
+
 # torch is pinned here, so that the figures can be repeated; the package itself takes any recent one.
 .venv/installed: pyproject.toml $(NATIVE)
 	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0 transformers==5.27.1 --editable ".[models,bench,dev]"
+	$(BIN)/pip install --quiet torch==2.13.0 transformers==5.27.1 triton==3.8.0 --editable ".[models,gpu,bench,dev]"
 	touch $@
