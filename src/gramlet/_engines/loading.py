@@ -16,7 +16,7 @@ from gramlet._errors import GramletError
 from gramlet._files import explain_full_disk, require_space
 from gramlet._pack import calibration
 from gramlet._pack.pack import Location, Pack, open_pack
-from gramlet._pack.table import check_placement
+from gramlet._pack.placement import resolve
 
 if TYPE_CHECKING:
     from gramlet._memory.tables import Table
@@ -58,8 +58,7 @@ def load_model(
     On a pack, the model's `pack_tables` are its tables by name, whose counters say what was read.
     """
     require_extra()
-    check_placement(placement)
-    check_placement(deeper or placement)
+    resolve(placement, deeper)
     calibration.check_policy(policy)
     source = open_model(checkpoint, revision)
     if pack is None and not attached_tables(source):
@@ -109,7 +108,7 @@ def model_fingerprint(source: Checkpoint, pack: Pack) -> str:
 
 
 def load_with_tables(
-    checkpoint: Location,
+    checkpoint: Location | Checkpoint,
     tables: Mapping[str, "Table"],
     *,
     dtype: Any = None,
@@ -118,15 +117,15 @@ def load_with_tables(
 ) -> Any:
     """The model, with `tables` in place of those that `find_tables` names so. Only shapes are checked."""
     require_extra()
-    return _load(Backbone(open_model(checkpoint, revision), tables), tables, "ram", None, dtype, device_map)
+    return _load(Backbone(_opened(checkpoint, revision), tables), tables, "ram", None, dtype, device_map)
 
 
-def load_tokenizer(checkpoint: Location, *, revision: str | None = None) -> Any:
+def load_tokenizer(checkpoint: Location | Checkpoint, *, revision: str | None = None) -> Any:
     """The transformers tokenizer of any checkpoint that `load_model` takes."""
     require_extra()
     from gramlet._engines.transformers_models import read_tokenizer
 
-    source = open_model(checkpoint, revision)
+    source = _opened(checkpoint, revision)
     return read_tokenizer(source, _fetch_side_files(source))
 
 
@@ -134,6 +133,11 @@ def require_extra(*more: str) -> None:
     for package in ("torch", "transformers", *more):
         if importlib.util.find_spec(package) is None:
             raise GramletError(f"running a model needs {package}: install gramlet with its models extra")
+
+
+def _opened(checkpoint: Location | Checkpoint, revision: str | None) -> Checkpoint:
+    """One that `open_model` returned has its revision already."""
+    return checkpoint if isinstance(checkpoint, Checkpoint) else open_model(checkpoint, revision)
 
 
 def _load(

@@ -35,15 +35,18 @@ class Refiner(Protocol):
 
 
 class TableEmbedding(nn.Module):
-    """Stands where an `nn.Embedding` stood, and reads a `Table` that takes its ids on `device`."""
+    """Stands where an `nn.Embedding` stood, and reads a `Table` that takes its ids on `device`.
+
+    By default that is the table's own `device`, or the CPU if it names none.
+    """
 
     weight: Tensor
 
-    def __init__(self, table: Table, device: torch.device | str = "cpu") -> None:
+    def __init__(self, table: Table, device: torch.device | str | None = None) -> None:
         super().__init__()
         self.table = table
         self.refiner: Refiner | None = None  # set only in layers that go on to call its `refine`
-        self.table_device = torch.device(device)
+        self.table_device = torch.device(device or getattr(table, "device", "cpu"))
         self.num_embeddings, self.embedding_dim = table.rows, table.width
         # Holds no rows. It follows `model.to(...)`, and transformers asks it for a device and a type.
         self.register_buffer("weight", torch.empty(0, table.width, device="cpu"), persistent=False)

@@ -2,7 +2,9 @@
 
 import mmap
 import os
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, cast
 
@@ -65,11 +67,13 @@ def map_part(folder: Path, table: TableEntry, tier: int, part: int) -> np.ndarra
     return np.frombuffer(mapping, np.uint8, offset=len(layout.header)).reshape(-1, table.row_bytes(tier))
 
 
-def read_unchecked(folder: Path, table: TableEntry, tier: int, block: int) -> bytes:
+def read_unchecked(folder: Path, table: TableEntry, tier: int, block: int) -> np.ndarray:
+    """A block's bytes, or those that a short file has of it."""
     file, offset = block_offset(table, tier, block)
+    data = np.empty(len(table.block_range(block)) * table.row_bytes(tier), np.uint8)
     with _existing(folder, file).open("rb") as stream:
         stream.seek(offset)
-        return stream.read(len(table.block_range(block)) * table.row_bytes(tier))
+        return data[: stream.readinto(data.data)]
 
 
 def read_block(folder: Path, table: TableEntry, tier: int, block: int) -> np.ndarray:
@@ -81,28 +85,44 @@ def read_block(folder: Path, table: TableEntry, tier: int, block: int) -> np.nda
             f"the pack is damaged: rows {rows[0]:,} to {rows[-1]:,} of {table.name} fail their checksum "
             f"in {folder / table.tiers[tier][part].file}"
         )
-    return np.frombuffer(data, np.uint8).reshape(len(rows), table.row_bytes(tier))
+    return data.reshape(len(rows), table.row_bytes(tier))
 
 
-def load_rows(folder: Path, table: TableEntry, tier: int, wanted: range, threads: int) -> np.ndarray:
-    """Records [rows, bytes] in RAM, each checked."""
-    needed, installed = len(wanted) * table.row_bytes(tier), os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-    if needed > installed:
+def stream_rows(
+    folder: Path, table: TableEntry, tier: int, wanted: range, threads: int
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Checked records, a block at a time, each with its first row's place in `wanted`."""
+
+    def read(block: int) -> tuple[int, np.ndarray]:
+        rows = table.block_range(block)
+        start, stop = max(rows.start, wanted.start), min(rows.stop, wanted.stop)
+        checked = read_block(folder, table, tier, block)
+        return start - wanted.start, checked[start - rows.start : stop - rows.start]
+
+    readers = min(threads, LOADING_THREADS)
+    ahead: deque[Future[tuple[int, np.ndarray]]] = deque()
+    with ThreadPoolExecutor(readers) as pool:
+        for block in range(wanted.start // table.block_rows, -(-wanted.stop // table.block_rows)):
+            ahead.append(pool.submit(read, block))
+            if len(ahead) > 2 * readers:
+                yield ahead.popleft().result()
+        yield from (reading.result() for reading in ahead)
+
+
+def require_ram(table: TableEntry, needed: int) -> None:
+    if needed > (installed := os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE):
         raise GramletError(
             f"{table.name} needs {format_bytes(needed)} of RAM, and this machine has "
             f"{format_bytes(installed)}: serve it from disk"
         )
+
+
+def load_rows(folder: Path, table: TableEntry, tier: int, wanted: range, threads: int) -> np.ndarray:
+    """Records [rows, bytes] in RAM, each checked."""
+    require_ram(table, len(wanted) * table.row_bytes(tier))
     records = np.empty((len(wanted), table.row_bytes(tier)), np.uint8)  # NumPy asks for huge pages
-
-    def load_block(block: int) -> None:
-        rows = table.block_range(block)
-        start, stop = max(rows.start, wanted.start), min(rows.stop, wanted.stop)
-        checked = read_block(folder, table, tier, block)
-        records[start - wanted.start : stop - wanted.start] = checked[start - rows.start : stop - rows.start]
-
-    blocks = range(wanted.start // table.block_rows, -(-wanted.stop // table.block_rows))
-    with ThreadPoolExecutor(min(threads, LOADING_THREADS)) as pool:
-        list(pool.map(load_block, blocks))
+    for start, block in stream_rows(folder, table, tier, wanted, threads):
+        records[start : start + len(block)] = block
     return records
 
 

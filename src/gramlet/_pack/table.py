@@ -11,13 +11,7 @@ from gramlet._kernels._native import ReadFault
 from gramlet._pack import parts
 from gramlet._pack.buffers import checked_ids, checked_output, new_rows
 from gramlet._pack.manifest import TableEntry
-
-PLACEMENTS = ("disk", "ram")
-
-
-def check_placement(placement: str) -> None:
-    if placement not in PLACEMENTS:
-        raise GramletError(f"unknown placement {placement!r}: choose {' or '.join(PLACEMENTS)}")
+from gramlet._pack.placement import Placements, resolve
 
 
 class Table:
@@ -28,31 +22,25 @@ class Table:
         rows, width: the shape of the whole table.
         levels: of a ladder; 1 for CP.
         error: Σ‖x − x̂‖² / Σ‖x‖² against the source, over all rows and with every level read.
-        placement: "disk" or "ram".
+        placement: "disk", "ram", "pinned", "cuda" or "cuda:N".
+        device: where tensors of ids and rows must be: "cpu", or the torch device of a GPU.
     """
+
+    device: Any = "cpu"
 
     def __init__(
         self,
         folder: Path,
         entry: TableEntry,
         threads: int,
-        placements: tuple[str, str] = ("disk", "disk"),
+        placements: Placements = ("disk", "disk"),
         shard: range | None = None,
     ) -> None:
         self.name, self.rows, self.width, self.error = entry.name, entry.rows, entry.width, entry.error
         self.levels, self.placement = entry.program.levels, placements[0]
         self._folder, self._entry, self._threads = folder, entry, threads
         self._placements, self._shard = placements, shard
-        served = range(entry.rows) if shard is None else shard
-        tiers = [
-            cpu.Tier([parts.map_part(folder, entry, tier, part) for part in range(len(files))], mapped=True)
-            if placements[tier] == "disk"
-            else cpu.Tier([parts.load_rows(folder, entry, tier, served, threads)], served.start)
-            for tier, files in enumerate(entry.tiers)
-        ]
-        self._mapped = [part for tier in tiers if tier.mapped for part in tier.parts]
-        means = parts.read_means(folder, entry)
-        self._kernel = cpu.gatherer(entry.program, means, tiers, served, shard is not None)
+        self._kernel = self._place(range(entry.rows) if shard is None else shard)
 
     def lookup(self, ids: Any, out: Any = None, *, level: Any = None) -> Any:
         """The rows of `ids`, of any shape, as float32 [..., width]: NumPy for NumPy, torch for torch.
@@ -72,21 +60,26 @@ class Table:
             raise self._explained(error) from None
 
     def to(self, placement: str, *, rows: range | None = None, deeper: str | None = None) -> "Table":
-        """This table in "ram", read whole and checked against its checksums, or on "disk".
+        """This table on "disk", or read whole and checked against its checksums into another placement.
+
+        A CPU decodes from "disk" and "ram". A GPU decodes from "cuda" or "cuda:N", and from "pinned" host
+        memory; unless one is named, it is the current GPU.
 
         `deeper` places a ladder's deeper levels elsewhere. With `rows` the result is a shard: it holds those
         rows alone, takes table-wide ids, and gives zeros for every id that it does not own, −1 included.
         """
-        placements = placement, deeper or placement
-        for place in placements:
-            check_placement(place)
+        placements, gpu = resolve(placement, deeper)
         if rows is None:
             rows = self._shard
         elif not (isinstance(rows, range) and rows.step == 1 and 0 <= rows.start <= rows.stop <= self.rows):
             raise GramletError(f"rows must be a range with step 1 within range({self.rows}), not {rows!r}")
-        if (placements, rows) == (self._placements, self._shard):
+        if (placements, rows, gpu or "cpu") == (self._placements, self._shard, self.device):
             return self
-        return Table(self._folder, self._entry, self._threads, placements, rows)
+        if gpu is None:
+            return Table(self._folder, self._entry, self._threads, placements, rows)
+        from gramlet._pack.device_table import DeviceTable
+
+        return DeviceTable(self._folder, self._entry, self._threads, placements, rows, gpu)
 
     def counters(self, *, reset: bool = False) -> dict[str, float]:
         """What was really read since the table was placed, or since the last reset.
@@ -109,6 +102,19 @@ class Table:
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Table":
         return self
+
+    def _place(self, served: range) -> Any:
+        """Map or load the records of `served`, and return the kernel that reads them."""
+        folder, entry = self._folder, self._entry
+        tiers = [
+            cpu.Tier([parts.map_part(folder, entry, tier, part) for part in range(len(files))], mapped=True)
+            if self._placements[tier] == "disk"
+            else cpu.Tier([parts.load_rows(folder, entry, tier, served, self._threads)], served.start)
+            for tier, files in enumerate(entry.tiers)
+        ]
+        self._mapped = [part for tier in tiers if tier.mapped for part in tier.parts]
+        means = parts.read_means(folder, entry)
+        return cpu.gatherer(entry.program, means, tiers, served, self._shard is not None)
 
     def _read(self, ids: Any, out: Any, level: Any, *, refining: bool) -> Any:
         """When `refining`, `out` holds level 1 already and only the rows that go deeper are read."""

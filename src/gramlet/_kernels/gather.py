@@ -1,0 +1,195 @@
+"""The Triton kernel: gather records by row id and decode them, in one launch.
+
+A thread takes a *group* of 8 neighbouring values of one row. Their windows overlap, so it reads a few bytes
+and writes 16. The threads of a warp read one record side by side, and the hardware makes that one request for
+each 128-byte line, which is what counts across PCIe. Groups are numbered straight through the output, so no
+width leaves threads idle. Nothing passes between threads: there is no shared memory and no barrier.
+"""
+
+# mypy: ignore-errors
+# (The bodies are Triton's language, in which an annotation is an instruction to the compiler.)
+
+import triton
+import triton.language as tl
+
+from gramlet._codecs import program
+
+GROUP = tl.constexpr(8)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+# A table's directory is an int64 array. It names the records by address, so they may lie in host memory.
+FIRST_TIER, DEEPER_TIER, COUNTS = map(tl.constexpr, range(3))  # addresses
+BEGIN, END, FOREIGN_GAIN = map(tl.constexpr, range(3, 6))  # the ids served, and the gain of any other
+MULTIPLIER, INCREMENT, WEIGHTS = map(tl.constexpr, range(6, 9))
+STARTS = tl.constexpr(WEIGHTS + program.MAX_LEVELS)  # the first row of each run of means
+
+# Counts are kept in slots a cache line apart, so that programs seldom wait for each other's atomics.
+COUNT_SLOTS, SLOT_WORDS = tl.constexpr(256), tl.constexpr(16)
+
+GAIN_BYTES, CENTRED = tl.constexpr(program.GAIN_BYTES), tl.constexpr(program.CENTRED)
+LABEL_BITS = tl.constexpr(program.LABEL_BITS)
+NAN_GAIN = tl.constexpr(0x7FC0)  # bfloat16
+
+
+@triton.jit(
+    do_not_specialize=["count", "line_stride", "column_stride"],
+    do_not_specialize_on_alignment=["ids", "levels", "columns"],
+)
+def gather_rows(
+    out,  # [count, WIDTH]
+    ids,  # [count / columns, columns], with the two strides
+    levels,  # [count], or None to read LEVELS of every row
+    count,
+    columns,
+    line_stride,
+    column_stride,
+    directory,
+    alphabet,  # float32 [64]
+    means,  # float32 [RUNS, WIDTH]
+    WIDTH: tl.constexpr,
+    BITS: tl.constexpr,
+    WINDOW_BITS: tl.constexpr,
+    STORED_LEVELS: tl.constexpr,
+    RUNS: tl.constexpr,
+    LEVELS: tl.constexpr,
+    REFINING: tl.constexpr,  # `out` holds level 1, and only the rows that go deeper are touched
+    BLOCK: tl.constexpr,  # groups in a program
+):
+    GROUPS: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
+    CODE_BYTES: tl.constexpr = (BITS * WIDTH + 7) // 8
+    RECORD_BYTES: tl.constexpr = CODE_BYTES + GAIN_BYTES
+
+    # Everything up to the decoding is [BLOCK, 1]: one entry for each group.
+    start = tl.program_id(0).to(tl.uint64) * BLOCK
+    place = (start % GROUPS).to(tl.uint32) + tl.arange(0, BLOCK)[:, None].to(tl.uint32)
+    at, group = (start // GROUPS).to(tl.uint32) + place // GROUPS, place % GROUPS
+    wanted, line_length = at < count, tl.cast(columns, tl.uint32)
+    id_offset = (at // line_length).to(tl.int64) * line_stride + (at % line_length).to(
+        tl.int64
+    ) * column_stride
+    row = tl.load(ids + id_offset, wanted, other=-1).to(tl.int64)
+
+    begin = tl.load(directory + BEGIN)
+    held = row - begin
+    reading = held.to(tl.uint64) < (tl.load(directory + END) - begin).to(tl.uint64)
+    unread_word = tl.load(directory + FOREIGN_GAIN).to(tl.uint32)
+    if levels is None:
+        level = tl.full((BLOCK, 1), LEVELS, tl.int32)
+    else:
+        asked = tl.load(levels + at.to(tl.int64), wanted, other=1)
+        possible = (asked >= 1) & (asked <= LEVELS)
+        reading, level = reading & possible, tl.where(possible, asked, 0).to(tl.int32)
+        unread_word = tl.where(possible, unread_word, NAN_GAIN)
+    if REFINING:
+        reading, wanted = reading & (level > 1), wanted & (level != 1)
+
+    # Ask for every byte before using any, so that a row waits for memory once.
+    first = tl.load(directory + FIRST_TIER) + held * RECORD_BYTES
+    deeper = tl.load(directory + DEEPER_TIER) + held * ((STORED_LEVELS - 1) * RECORD_BYTES)
+    spans = (_span(first, group, reading, WIDTH, BITS, WINDOW_BITS),)
+    for depth in tl.static_range(1, LEVELS):
+        record = deeper + (depth - 1) * RECORD_BYTES
+        spans += (_span(record, group, reading & (level > depth), WIDTH, BITS, WINDOW_BITS),)
+    last = tl.where(level > 1, deeper + (level - 2) * RECORD_BYTES, first)
+    word = tl.where(reading, _word(last, reading, CODE_BYTES), unread_word)
+    _count(directory, reading & (group == 0), level, LEVELS, REFINING)
+
+    # Sums of whole numbers below 2^16, and their product with a bfloat16, are exact in float32.
+    code = _points(spans[0], directory, alphabet, BITS, WINDOW_BITS)
+    if LEVELS > 1:
+        code *= tl.where(level > 1, _weight(directory, 0), 1.0)
+        for depth in tl.static_range(1, LEVELS):
+            weight = tl.where(level > depth, _weight(directory, depth), 0.0)
+            code += weight * _points(spans[depth], directory, alphabet, BITS, WINDOW_BITS)
+    gain = ((word & (CENTRED - 1)) << 16).to(tl.float32, bitcast=True)
+
+    column = group.to(tl.int32) * GROUP + tl.arange(0, GROUP)[None, :]
+    if GROUPS * GROUP > WIDTH:
+        wanted &= column < WIDTH
+    mean = 0.0  # adding it also turns the -0 of an unread row into +0
+    if RUNS > 0:
+        centre = means + _run(directory, row, RUNS) * WIDTH + column
+        mean = tl.load(centre, wanted & (word >= CENTRED), other=0.0)
+    values = _rounded(gain * code + mean, out.dtype.element_ty)
+    tl.store(out + at.to(tl.int64) * WIDTH + column, values, wanted)
+
+
+@triton.jit
+def _span(record, group, reading, WIDTH: tl.constexpr, BITS: tl.constexpr, WINDOW_BITS: tl.constexpr):
+    """The stretch of a record's ring that holds a group's windows, from its lowest bit up."""
+    CODE_BYTES: tl.constexpr = (BITS * WIDTH + 7) // 8
+    UNIT: tl.constexpr = 8 if CODE_BYTES % 2 else 16  # bits in a load: records are aligned to no more
+    RING_UNITS: tl.constexpr = 8 * CODE_BYTES // UNIT
+    SPARE: tl.constexpr = 8 * CODE_BYTES - BITS * WIDTH  # zero bits at the ring's seam
+    SKEW: tl.constexpr = GROUP * BITS % UNIT  # every other group may start this far into a unit
+    LOADS: tl.constexpr = (SKEW + (GROUP - 1) * BITS + WINDOW_BITS + SPARE + UNIT - 1) // UNIT
+
+    units = record.to(tl.pointer_type(tl.uint8 if UNIT == 8 else tl.uint16))
+    first_bit = group * (GROUP * BITS)
+    span = tl.full(group.shape, 0, tl.uint32 if LOADS * UNIT <= 32 else tl.uint64)
+    for step in tl.static_range(LOADS):
+        unit = first_bit // UNIT + step
+        loaded = tl.load(units + (unit % RING_UNITS).to(tl.int32), reading, other=0)
+        span |= loaded.to(span.dtype) << (step * UNIT - unit // RING_UNITS * SPARE)
+    return span >> (first_bit % UNIT)
+
+
+@triton.jit
+def _word(record, reading, CODE_BYTES: tl.constexpr):
+    """The 16 bits after a record's code: its gain, and whether it is centred."""
+    if CODE_BYTES % 2 == 0:
+        word = tl.load((record + CODE_BYTES).to(tl.pointer_type(tl.uint16)), reading).to(tl.uint32)
+    else:
+        low = (record + CODE_BYTES).to(tl.pointer_type(tl.uint8))
+        word = tl.load(low, reading).to(tl.uint32) | tl.load(low + 1, reading).to(tl.uint32) << 8
+    return word
+
+
+@triton.jit
+def _points(span, directory, alphabet, BITS: tl.constexpr, WINDOW_BITS: tl.constexpr):
+    """[BLOCK, GROUP]. The label rule runs in the top half of 32 bits, where overflow does its modulo."""
+    multiplier = tl.load(directory + MULTIPLIER).to(tl.uint32) << 16
+    increment = tl.load(directory + INCREMENT).to(tl.uint32) << 16
+    shifts = (BITS * tl.arange(0, GROUP)[None, :]).to(span.dtype)
+    windows = (span >> shifts).to(tl.uint32) & ((1 << WINDOW_BITS) - 1)
+    labels = (multiplier * windows + increment) >> (32 - LABEL_BITS)
+    return tl.load(alphabet + labels.to(tl.int32))
+
+
+@triton.jit
+def _weight(directory, DEPTH: tl.constexpr):
+    return tl.load(directory + WEIGHTS + DEPTH).to(tl.int32).to(tl.float32)
+
+
+@triton.jit
+def _run(directory, row, RUNS: tl.constexpr):
+    """The last run that starts at or before each row, by bisection."""
+    run = tl.full(row.shape, 0, tl.int32)
+    for halving in tl.static_range(32):
+        if (RUNS - 1) >> halving > 0:
+            probe = run + ((((RUNS - 1) >> halving) + 1) >> 1)
+            run = tl.where(tl.load(directory + STARTS + probe) <= row, probe, run)
+    return run
+
+
+@triton.jit
+def _count(directory, counting, level, LEVELS: tl.constexpr, REFINING: tl.constexpr):
+    """Add to the lookups, the deeper reads and the deeper levels. No thread waits for these."""
+    slots = tl.load(directory + COUNTS).to(tl.pointer_type(tl.int64))
+    slot = slots + tl.full(level.shape, tl.program_id(0) % COUNT_SLOTS * SLOT_WORDS, tl.int32)
+    if not REFINING:
+        tl.atomic_add(slot, 1, counting, sem="relaxed")
+    if LEVELS > 1:
+        tl.atomic_add(slot + 1, 1, counting & (level > 1), sem="relaxed")
+        tl.atomic_add(slot + 2, (level - 1).to(tl.int64), counting & (level > 1), sem="relaxed")
+
+
+@triton.jit
+def _rounded(values, TYPE: tl.constexpr):
+    """To nearest even, as a GPU converts. The interpreter would truncate to bfloat16."""
+    if INTERPRETED and TYPE.is_bf16():
+        bits = values.to(tl.uint32, bitcast=True)
+        rounded = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.uint16).to(TYPE, bitcast=True)
+    else:
+        rounded = values.to(TYPE)
+    return rounded

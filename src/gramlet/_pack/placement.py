@@ -1,0 +1,56 @@
+"""Where a table's tiers may lie, and which processor then decodes them. Imports torch only for a GPU."""
+
+import importlib.util
+import re
+from typing import TYPE_CHECKING
+
+from gramlet._errors import GramletError
+
+if TYPE_CHECKING:
+    import torch
+
+CPU_PLACEMENTS = ("disk", "ram")
+GPU_PLACEMENT = re.compile(r"pinned|cuda(:(0|[1-9][0-9]*))?")
+
+Placements = tuple[str, str]  # of level 1, and of a ladder's deeper levels
+
+
+def resolve(placement: str, deeper: str | None = None) -> tuple[Placements, "torch.device | None"]:
+    """Both tiers' placements, and the GPU that reads them, if one does."""
+    placements = str(placement), str(deeper or placement)  # a torch.device will do
+    for place in placements:
+        if place not in CPU_PLACEMENTS and not GPU_PLACEMENT.fullmatch(place):
+            raise GramletError(f"unknown placement {place!r}: choose disk, ram, pinned, cuda or cuda:N")
+    on_cpu = [place in CPU_PLACEMENTS for place in placements]
+    if all(on_cpu):
+        return placements, None
+    if any(on_cpu):
+        raise GramletError(
+            f"level 1 in {placements[0]!r} cannot have its deeper levels in {placements[1]!r}: "
+            "a CPU reads ram and disk, and a GPU reads cuda and pinned"
+        )
+    return placements, _gpu(placements)
+
+
+def _gpu(placements: Placements) -> "torch.device":
+    named = {int(place.removeprefix("cuda:")) for place in placements if place.startswith("cuda:")}
+    if len(named) > 1:
+        raise GramletError(f"one GPU reads all of a table's levels, not {' and '.join(placements)}")
+    for package in ("torch", "triton"):
+        if importlib.util.find_spec(package) is None:
+            raise GramletError(
+                f"the placement {placements[0]!r} needs {package}: install gramlet with its gpu extra"
+            )
+    import torch
+    import triton
+
+    if triton.knobs.runtime.interpret:  # see device_table.py
+        return torch.device("cpu")
+    if torch.version.hip or not torch.cuda.is_available():
+        raise GramletError(
+            f"the placement {placements[0]!r} needs an NVIDIA GPU, and torch {torch.__version__} finds none"
+        )
+    index = named.pop() if named else torch.cuda.current_device()
+    if index >= (found := torch.cuda.device_count()):
+        raise GramletError(f"there is no cuda:{index}: torch finds {found} GPU{'s' * (found > 1)}")
+    return torch.device("cuda", index)
