@@ -2,14 +2,13 @@
 
 import json
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import msgspec
-
 from gramlet._codecs.program import MAX_WIDTH, MIN_WIDTH, Program, Search
 from gramlet._errors import GramletError
+from gramlet._pack.schema import Between, Matching, convert
 
 FORMAT, VERSION = "gramlet-pack", 1
 MANIFEST = "manifest.json"
@@ -18,9 +17,9 @@ STAGING = "unfinished"  # the subfolder in which a pack is built
 MAX_MANIFEST_BYTES = 2**28
 MAX_ROWS = 2**40
 
-Rows = Annotated[int, msgspec.Meta(ge=1, le=MAX_ROWS)]
-StoredType = Annotated[str, msgspec.Meta(pattern=r"^(F64|F32|F16|BF16|F8_E4M3|F8_E5M2|F8_E8M0)\Z")]
-FileName = Annotated[str, msgspec.Meta(pattern=r"^[\w-][\w.-]*\.safetensors\Z")]  # never a path
+Rows = Annotated[int, Between(1, MAX_ROWS)]
+StoredType = Annotated[str, Matching("F64|F32|F16|BF16|F8_E4M3|F8_E5M2|F8_E8M0")]
+FileName = Annotated[str, Matching(r"[\w-][\w.-]*\.safetensors")]  # never a path
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class SourceScale:
 class SourceTensor:
     name: str
     dtype: StoredType
-    rows: Annotated[int, msgspec.Meta(ge=0)]
+    rows: Annotated[int, Between(0, MAX_ROWS)]
     scale: SourceScale | None
 
 
@@ -72,7 +71,7 @@ class TableEntry:
     name: str
     id: str  # ties part files to this entry
     rows: Rows
-    width: Annotated[int, msgspec.Meta(ge=MIN_WIDTH, le=MAX_WIDTH)]
+    width: Annotated[int, Between(MIN_WIDTH, MAX_WIDTH)]
     codec: Literal["cp", "ladder", "signs"]
     program: Program
     effort: str
@@ -154,7 +153,7 @@ def crc32(data: Any) -> str:
 
 
 def dump_manifest(manifest: Manifest) -> bytes:
-    body = {"format": FORMAT, "version": VERSION, **msgspec.to_builtins(manifest)}
+    body = {"format": FORMAT, "version": VERSION, **asdict(manifest)}
     return json.dumps(body | {"crc32": _checksum(body)}, indent=1).encode() + b"\n"
 
 
@@ -179,8 +178,8 @@ def read_manifest(folder: Path) -> Manifest:
                 raise GramletError(f"{path} is not the manifest of a gramlet pack")
         if body.pop("crc32", None) != _checksum(body):
             raise ValueError("its checksum does not match")
-        return msgspec.convert(body, Manifest)
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        return convert(body, Manifest)
+    except (ValueError, OverflowError, RecursionError) as error:
         raise GramletError(f"{path} is damaged: {error}") from error
 
 
