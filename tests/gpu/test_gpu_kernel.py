@@ -13,6 +13,7 @@ from gramlet._codecs.program import CENTRED, Means, Program
 from gramlet._kernels.cpu import split_tiers
 
 ROWS = 50
+VALUES = 1500 if not torch.cuda.is_available() else 2**20  # in a lookup: the interpreter is slow
 
 
 def random_records(rng, program, width, rows=ROWS):
@@ -53,8 +54,9 @@ def check(gpu, device, rng):
         means = random_means(rng, width, runs) if runs else Means.zero(width)
         tiers = [torch.from_numpy(tier).to(device) for tier in split_tiers(program, records)]
         gatherer = gpu.Gatherer(program, means, tiers, range(ROWS), False, device)
-        ids, levels = rng.permutation(ROWS), rng.integers(1, program.levels + 1, ROWS)
-        out = torch.full((ROWS + 1, width), 7.0, dtype=dtype, device=device)
+        ids = rng.permutation(ROWS)[: 3 + VALUES // width]
+        levels = 1 + np.arange(len(ids)) % program.levels
+        out = torch.full((len(ids) + 1, width), 7.0, dtype=dtype, device=device)
         each = torch.from_numpy(levels).to(device) if program.levels > 1 else None
         gatherer.lookup(out[:-1], torch.from_numpy(ids).to(device), each, program.levels, False)
         assert torch.equal(out[:-1].cpu(), expected_rows(program, records, means, ids, levels).to(dtype))

@@ -8,7 +8,6 @@ from ml_dtypes import bfloat16
 from gramlet import GramletError
 
 IDS = torch.arange(600)
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.mark.parametrize(("placement", "deeper"), [("cuda", None), ("cuda:0", "pinned"), ("pinned", None)])
@@ -103,3 +102,26 @@ def test_bad_arguments_are_named(ladder, device):
     ]:
         with pytest.raises(GramletError, match=message):
             table.lookup(**{"ids": ids} | arguments)
+
+
+def test_a_lookup_compiles_to_one_graph_for_every_batch_size(ladder, device):
+    table, backend = ladder.to("cuda", deeper="pinned"), "inductor" if device.type == "cuda" else "aot_eager"
+
+    def refine(table, ids, levels):
+        rows = table.lookup(ids[:, 1], level=1)
+        first = rows * 2
+        return first, table._read(ids[:, 1], rows, levels, refining=True) * 2
+
+    compiled = torch.compile(refine, fullgraph=True, dynamic=True, backend=backend)
+    for tokens, stance in ((5, "default"), (7, "fail_on_recompile")):
+        ids = IDS[: tokens * 6].view(tokens, 2, 3).clone()
+        levels = ids[:, 0] % 4 + 1
+        with torch.compiler.set_stance(stance):
+            found = compiled(table, ids.to(device), levels.to(device))
+        assert all(map(torch.equal, (rows.cpu() for rows in found), refine(ladder, ids, levels)))
+    assert table.counters() == ladder.counters()
+
+    # Another rank's table may meet the same compiled code, which must not remember whose rows it read.
+    shard = ladder.to("cuda", rows=range(9, 20), deeper="pinned")
+    found = compiled(shard, ids.to(device), levels.to(device))
+    assert torch.equal(found[1].cpu(), refine(ladder.to("ram", rows=range(9, 20)), ids, levels)[1])

@@ -45,7 +45,8 @@ def load_model(
         checkpoint: a folder or a Hub id: a transformers model, one from `gramlet train`, or an attached one.
         pack: a folder or a Hub id. Without it, an attached checkpoint uses its own pack, and any other
             its original tables.
-        placement: "ram", or "disk" to read rows as they are needed.
+        placement: of the pack's tables: "ram", or "disk" to read rows as they are needed; for a GPU to
+            decode them, "cuda", "cuda:N" or "pinned". `device_map` places the rest of the model.
         deeper: where a ladder's deeper levels go; by default, with level 1.
         bits_read: the mean of a calibrated ladder's levels to read per lookup; by default, all.
         policy: which lookups read deeper: "damage", "gate", "frequency" or "random".

@@ -9,6 +9,7 @@ from gramlet._errors import GramletError, RowIdError
 from gramlet._memory.tables import Table, TableEmbedding
 
 HEAD_CHUNK_VALUES = 2**19  # 2 MB: stays in cache until it is multiplied, and is worth a trip through Python
+GPU_HEAD_CHUNK_VALUES = 2**24  # a GPU needs this much to outlast the launches
 
 
 class TableHead(nn.Module):
@@ -25,7 +26,8 @@ class TableHead(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         ids = torch.arange(self.out_features, device=hidden.device)
-        chunks = ids.split(max(1, HEAD_CHUNK_VALUES // self.in_features))
+        values = GPU_HEAD_CHUNK_VALUES if self.rows.table_device.type == "cuda" else HEAD_CHUNK_VALUES
+        chunks = ids.split(max(1, values // self.in_features))
         logits = torch.cat([nn.functional.linear(hidden, self.rows(chunk)) for chunk in chunks], dim=-1)
         return logits if self.bias is None else logits + self.bias
 

@@ -3,7 +3,7 @@
 A thread takes a *group* of 8 neighbouring values of one row. Their windows overlap, so it reads a few bytes
 and writes 16. The threads of a warp read one record side by side, and the hardware makes that one request for
 each 128-byte line, which is what counts across PCIe. Groups are numbered straight through the output, so no
-width leaves threads idle. Nothing passes between threads: there is no shared memory and no barrier.
+width leaves threads idle. Only the alphabet is shared: it is copied on chip while the ids arrive.
 """
 
 # mypy: ignore-errors
@@ -20,20 +20,20 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # A table's directory is an int64 array. It names the records by address, so they may lie in host memory.
 FIRST_TIER, DEEPER_TIER, COUNTS = map(tl.constexpr, range(3))  # addresses
 BEGIN, END, FOREIGN_GAIN = map(tl.constexpr, range(3, 6))  # the ids served, and the gain of any other
-MULTIPLIER, INCREMENT, WEIGHTS = map(tl.constexpr, range(6, 9))
+WEIGHTS = tl.constexpr(6)
 STARTS = tl.constexpr(WEIGHTS + program.MAX_LEVELS)  # the first row of each run of means
 
-# Counts are kept in slots a cache line apart, so that programs seldom wait for each other's atomics.
+# Counts are kept in slots a cache line apart, so that rows seldom wait for each other's atomics.
 COUNT_SLOTS, SLOT_WORDS = tl.constexpr(256), tl.constexpr(16)
 
 GAIN_BYTES, CENTRED = tl.constexpr(program.GAIN_BYTES), tl.constexpr(program.CENTRED)
-LABEL_BITS = tl.constexpr(program.LABEL_BITS)
+LABEL_BITS, LABELS = tl.constexpr(program.LABEL_BITS), tl.constexpr(2**program.LABEL_BITS)
 NAN_GAIN = tl.constexpr(0x7FC0)  # bfloat16
 
 
 @triton.jit(
-    do_not_specialize=["count", "line_stride", "column_stride"],
-    do_not_specialize_on_alignment=["ids", "levels", "columns"],
+    do_not_specialize=["count"],
+    do_not_specialize_on_alignment=["ids", "levels", "columns", "line_stride", "column_stride"],
 )
 def gather_rows(
     out,  # [count, WIDTH]
@@ -49,6 +49,8 @@ def gather_rows(
     WIDTH: tl.constexpr,
     BITS: tl.constexpr,
     WINDOW_BITS: tl.constexpr,
+    MULTIPLIER: tl.constexpr,
+    INCREMENT: tl.constexpr,
     STORED_LEVELS: tl.constexpr,
     RUNS: tl.constexpr,
     LEVELS: tl.constexpr,
@@ -58,6 +60,8 @@ def gather_rows(
     GROUPS: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
     CODE_BYTES: tl.constexpr = (BITS * WIDTH + 7) // 8
     RECORD_BYTES: tl.constexpr = CODE_BYTES + GAIN_BYTES
+
+    points = tl.load(alphabet + tl.arange(0, LABELS))
 
     # Everything up to the decoding is [BLOCK, 1]: one entry for each group.
     start = tl.program_id(0).to(tl.uint64) * BLOCK
@@ -90,26 +94,27 @@ def gather_rows(
     for depth in tl.static_range(1, LEVELS):
         record = deeper + (depth - 1) * RECORD_BYTES
         spans += (_span(record, group, reading & (level > depth), WIDTH, BITS, WINDOW_BITS),)
+    # No load is moved above an atomic. So the gain follows the code, whose request usually covers it.
+    _count(directory, at, reading & (group == 0), level, LEVELS, REFINING)
     last = tl.where(level > 1, deeper + (level - 2) * RECORD_BYTES, first)
     word = tl.where(reading, _word(last, reading, CODE_BYTES), unread_word)
-    _count(directory, reading & (group == 0), level, LEVELS, REFINING)
-
-    # Sums of whole numbers below 2^16, and their product with a bfloat16, are exact in float32.
-    code = _points(spans[0], directory, alphabet, BITS, WINDOW_BITS)
-    if LEVELS > 1:
-        code *= tl.where(level > 1, _weight(directory, 0), 1.0)
-        for depth in tl.static_range(1, LEVELS):
-            weight = tl.where(level > depth, _weight(directory, depth), 0.0)
-            code += weight * _points(spans[depth], directory, alphabet, BITS, WINDOW_BITS)
-    gain = ((word & (CENTRED - 1)) << 16).to(tl.float32, bitcast=True)
 
     column = group.to(tl.int32) * GROUP + tl.arange(0, GROUP)[None, :]
     if GROUPS * GROUP > WIDTH:
         wanted &= column < WIDTH
     mean = 0.0  # adding it also turns the -0 of an unread row into +0
     if RUNS > 0:
-        centre = means + _run(directory, row, RUNS) * WIDTH + column
-        mean = tl.load(centre, wanted & (word >= CENTRED), other=0.0)
+        centre = tl.load(means + _run(directory, row, RUNS) * WIDTH + column, wanted & reading)
+        mean = tl.where(word >= CENTRED, centre, 0.0)
+
+    # Sums of whole numbers below 2^16, and their product with a bfloat16, are exact in float32.
+    code = _points(spans[0], points, BITS, WINDOW_BITS, MULTIPLIER, INCREMENT)
+    if LEVELS > 1:
+        code *= tl.where(level > 1, _weight(directory, 0), 1.0)
+        for depth in tl.static_range(1, LEVELS):
+            weight = tl.where(level > depth, _weight(directory, depth), 0.0)
+            code += weight * _points(spans[depth], points, BITS, WINDOW_BITS, MULTIPLIER, INCREMENT)
+    gain = ((word & (CENTRED - 1)) << 16).to(tl.float32, bitcast=True)
     values = _rounded(gain * code + mean, out.dtype.element_ty)
     tl.store(out + at.to(tl.int64) * WIDTH + column, values, wanted)
 
@@ -146,14 +151,23 @@ def _word(record, reading, CODE_BYTES: tl.constexpr):
 
 
 @triton.jit
-def _points(span, directory, alphabet, BITS: tl.constexpr, WINDOW_BITS: tl.constexpr):
-    """[BLOCK, GROUP]. The label rule runs in the top half of 32 bits, where overflow does its modulo."""
-    multiplier = tl.load(directory + MULTIPLIER).to(tl.uint32) << 16
-    increment = tl.load(directory + INCREMENT).to(tl.uint32) << 16
-    shifts = (BITS * tl.arange(0, GROUP)[None, :]).to(span.dtype)
-    windows = (span >> shifts).to(tl.uint32) & ((1 << WINDOW_BITS) - 1)
-    labels = (multiplier * windows + increment) >> (32 - LABEL_BITS)
-    return tl.load(alphabet + labels.to(tl.int32))
+def _points(
+    span,
+    points,
+    BITS: tl.constexpr,
+    WINDOW_BITS: tl.constexpr,
+    MULTIPLIER: tl.constexpr,
+    INCREMENT: tl.constexpr,
+):
+    """[BLOCK, GROUP]. The label rule runs in the top half of 32 bits, where overflow does its modulo.
+
+    So a window need not be shifted down: it is masked where it lies, and the multiplier makes up the rest.
+    """
+    first_bit = (BITS * tl.arange(0, GROUP)[None, :]).to(tl.uint32)
+    offset = first_bit % 16
+    windows = (span >> (first_bit - offset)).to(tl.uint32) & ((1 << WINDOW_BITS) - 1) << offset
+    labels = (windows * (MULTIPLIER << (16 - offset)) + (INCREMENT << 16)) >> (32 - LABEL_BITS)
+    return tl.gather(points, labels.to(tl.int32).reshape(labels.numel), 0).reshape(labels.shape)
 
 
 @triton.jit
@@ -173,10 +187,10 @@ def _run(directory, row, RUNS: tl.constexpr):
 
 
 @triton.jit
-def _count(directory, counting, level, LEVELS: tl.constexpr, REFINING: tl.constexpr):
+def _count(directory, at, counting, level, LEVELS: tl.constexpr, REFINING: tl.constexpr):
     """Add to the lookups, the deeper reads and the deeper levels. No thread waits for these."""
     slots = tl.load(directory + COUNTS).to(tl.pointer_type(tl.int64))
-    slot = slots + tl.full(level.shape, tl.program_id(0) % COUNT_SLOTS * SLOT_WORDS, tl.int32)
+    slot = slots + (at % COUNT_SLOTS * SLOT_WORDS).to(tl.int32)
     if not REFINING:
         tl.atomic_add(slot, 1, counting, sem="relaxed")
     if LEVELS > 1:

@@ -45,7 +45,6 @@ class Gatherer:
         directory = [
             *(tensor.data_ptr() for tensor in (tiers[0], tiers[-1], self._counts)),
             *(ids.start, ids.stop, 0 if shard else gather.NAN_GAIN.value),
-            *(program.multiplier, program.increment),
             *program.weights + (0,) * (MAX_LEVELS - program.levels),
             *means.starts,
         ]
@@ -53,10 +52,11 @@ class Gatherer:
         self._alphabet = torch.tensor(program.alphabet, dtype=torch.float32, device=device)
         self._means = torch.tensor(means.vectors, dtype=torch.float32, device=device)
         runs = len(means.starts) if means.vectors.any() else 0
-        self._format = [means.vectors.shape[1], program.bits, program.window_bits, program.levels, runs]
+        trellis = program.bits, program.window_bits, program.multiplier, program.increment
+        self._format = [means.vectors.shape[1], *trellis, program.levels, runs]  # in the kernel's order
 
     def lookup(self, out: Tensor, ids: Tensor, levels: Tensor | None, level: int, refining: bool) -> None:
-        """Reads `level` levels of each row, or its own `levels`, which are at most that. Nothing is checked."""
+        """Reads each row to its entry in `levels`, or else to `level`, which bounds those. Checks nothing."""
         table = self._directory, self._alphabet, self._means, self._format
         torch.ops.gramlet.lookup.default(out, ids, levels, *table, level, refining)
 

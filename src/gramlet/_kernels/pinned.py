@@ -33,7 +33,7 @@ def allocate(shape: tuple[int, int], device: torch.device) -> np.ndarray:
         )
     memory = (ctypes.c_uint8 * size).from_address(address.value)
     weakref.finalize(memory, _free, address, device).atexit = False
-    return np.frombuffer(memory, np.uint8).reshape(shape)
+    return np.asarray(memory).reshape(shape)
 
 
 def _free(address: ctypes.c_void_p, device: torch.device) -> None:

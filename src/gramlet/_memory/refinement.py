@@ -1,11 +1,12 @@
 """GateRQ: read level 1 of every row, and deeper levels of those that will matter most.
 
 A score depends on its own token and that token's past, and thresholds are fixed in advance. So no request
-depends on its neighbours in a batch, or on later tokens.
+depends on its neighbours in a batch, or on later tokens. No shape depends on a score either: with the table
+on a GPU, nothing here waits for it, and a CUDA graph can hold every step.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -25,6 +26,8 @@ SILU_SLOPE = 0.5  # at zero
 # larger than random rows would make it. This factor was chosen on testbeds apart from those reported.
 ALIGNMENT = 4
 
+Counts = RowCounts | tuple[Tensor, Tensor]
+
 
 @dataclass(frozen=True, eq=False)
 class Site:
@@ -35,6 +38,10 @@ class Site:
     gated: bool
     ungated_norms: Tensor | None = None  # [streams]: of Qwen's convolution path, which renormalises the value
 
+    def to(self, device: torch.device) -> "Site":
+        ungated_norms = None if self.ungated_norms is None else self.ungated_norms.to(device)
+        return replace(self, gains=self.gains.to(device), ungated_norms=ungated_norms)
+
     def score(
         self,
         policy: str,
@@ -42,7 +49,7 @@ class Site:
         rows: Tensor,
         gate: Tensor | None,
         hidden: Tensor | None,
-        counts: RowCounts,
+        counts: Counts,
     ) -> Tensor:
         """One for each of `ids`, [batch, new, heads] or [batch, new]. A higher score is read deeper.
 
@@ -53,17 +60,17 @@ class Site:
         if policy == "frequency":
             return frequency_scores(ids, counts)
         if policy == "gate" and gate is not None:
-            return vector_norm(gate.float(), dim=-1, keepdim=True).expand(ids.shape)
+            return _norms(gate)[..., None].expand(ids.shape)
 
         # Expected damage: how far the row's error moves each stream, relative to the stream that results.
-        sizes = vector_norm(rows.float(), dim=-1) * self.gains.to(rows.device)
+        sizes = _norms(rows) * self.gains.to(rows.device)
         if gate is None or hidden is None:
             return sizes
         value_norm = vector_norm(sizes, dim=-1, keepdim=True).mul(ALIGNMENT).clamp_min(1e-30)
         reach = gate.float()
         if self.ungated_norms is not None:
             reach = reach.hypot(self.ungated_norms.to(rows.device) / value_norm)
-        stream_norms = vector_norm(hidden.float(), dim=-1).hypot(value_norm)
+        stream_norms = _norms(hidden).hypot(value_norm)
         return sizes * vector_norm(reach / stream_norms, dim=-1, keepdim=True)
 
 
@@ -73,8 +80,8 @@ class Budget:
 
     site: Site
     policy: str
-    thresholds: Tensor  # rising, one for each deeper level
-    counts: RowCounts
+    thresholds: Tensor  # rising, one for each deeper level; on the table's device
+    counts: Counts
     recompute_gate: bool
 
     def first_rows(self, ids: Tensor) -> Tensor:
@@ -82,10 +89,11 @@ class Budget:
 
     def refine(self, ids: Tensor, rows: Tensor, gate: Tensor | None, hidden: Tensor | None) -> Tensor:
         scores = self.site.score(self.policy, ids, rows, gate, hidden, self.counts)
-        levels = torch.bucketize(scores.cpu().contiguous(), self.thresholds).add_(1)
+        table, device = cast(Table, self.site.embedding.table), self.site.embedding.table_device
+        levels = torch.bucketize(scores.to(device).contiguous(), self.thresholds, out_int32=True).add_(1)
         # In place, unless the keys' projection has kept the rows for a backward pass.
-        refined = rows.to("cpu", lookup_type(rows.dtype), copy=torch.is_grad_enabled())
-        cast(Table, self.site.embedding.table)._read(ids.cpu(), refined, levels, refining=True)
+        refined = rows.to(device, lookup_type(rows.dtype), copy=torch.is_grad_enabled())
+        table._read(ids.to(device), refined, levels, refining=True)
         return refined.to(rows)
 
 
@@ -97,19 +105,29 @@ def set_budget(
     recompute_gate: bool = False,
 ) -> None:
     for name, site in sites.items():
-        cuts = torch.tensor(thresholds, dtype=torch.float32)
-        site.embedding.refiner = Budget(site, policy, cuts, calibration.counts[name], recompute_gate)
+        # Whatever a score needs goes to the table's GPU now: a copy from the host would stall each step.
+        device, counts = site.embedding.table_device, cast(Counts, calibration.counts[name])
+        if policy == "frequency":
+            counts = torch.as_tensor(counts[0], device=device), torch.as_tensor(counts[1], device=device)
+        cuts = torch.tensor(thresholds, dtype=torch.float32, device=device)
+        placed = site if device.type == "cpu" else site.to(device)
+        site.embedding.refiner = Budget(placed, policy, cuts, counts, recompute_gate)
+
+
+def _norms(vectors: Tensor) -> Tensor:
+    """In float32. A GPU widens 16-bit values as it reads them, where `.float()` would first write a copy."""
+    return vector_norm(vectors.float() if vectors.itemsize > 4 else vectors, dim=-1, dtype=torch.float32)
 
 
 def _scatter(ids: Tensor) -> Tensor:
     """A number in [0, 1) for each row, the same in every batch."""
-    return ((ids & 0x7FFFFFFF) * GOLDEN_RATIO_32 & 0xFFFFFFFF).float() / 2**32
+    return ((ids.long() & 0x7FFFFFFF) * GOLDEN_RATIO_32 & 0xFFFFFFFF).float() / 2**32
 
 
-def frequency_scores(ids: Tensor, counts: RowCounts) -> Tensor:
+def frequency_scores(ids: Tensor, counts: Counts) -> Tensor:
     """A row's count, and a fraction to break the many ties."""
-    seen, times = map(torch.from_numpy, counts)
-    wanted = ids.cpu().contiguous()
+    seen, times = (part if isinstance(part, Tensor) else torch.from_numpy(part) for part in counts)
+    wanted = ids.to(seen).contiguous()
     places = torch.searchsorted(seen, wanted).clamp_max(len(seen) - 1)
     return times[places].where(seen[places] == wanted, 0).to(ids.device) + _scatter(ids)
 
