@@ -3,12 +3,12 @@
 import difflib
 from collections.abc import Sequence
 
-from gramlet._checkpoints import deepseek, longcat, qwen
+from gramlet._checkpoints import deepseek, longcat, qwen, xgram
 from gramlet._checkpoints.matrix import Matrix, read_piece
 from gramlet._checkpoints.tensors import FLOATS, FP8, Checkpoint, Tensor
 from gramlet._errors import GramletError
 
-FAMILIES = (deepseek, qwen, longcat)
+FAMILIES = (deepseek, qwen, longcat, xgram)
 CANDIDATES_SHOWN = 8
 
 

@@ -18,6 +18,11 @@ class Piece:
     scale: Scale | None
 
     @property
+    def name(self) -> str:
+        """Under which `decompress` writes these rows."""
+        return self.tensor.name
+
+    @property
     def rows(self) -> int:
         return self.tensor.shape[0]
 

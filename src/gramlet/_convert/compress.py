@@ -153,7 +153,7 @@ def _source_tensor(piece: Piece) -> manifest.SourceTensor:
         stored_scale = manifest.SourceScale(
             stored.name, stored.dtype, stored.shape, scale.block, scale.single
         )
-    return manifest.SourceTensor(piece.tensor.name, piece.tensor.dtype, piece.rows, stored_scale)
+    return manifest.SourceTensor(piece.name, piece.tensor.dtype, piece.rows, stored_scale)
 
 
 def _encode_missing_blocks(

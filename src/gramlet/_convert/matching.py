@@ -9,9 +9,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from gramlet._checkpoints import deepseek, longcat, qwen
+from gramlet._checkpoints import deepseek, longcat, qwen, xgram
 from gramlet._checkpoints.config import integer, integers
-from gramlet._checkpoints.discovery import find_tables
+from gramlet._checkpoints.discovery import FAMILIES, find_tables
 from gramlet._checkpoints.hashing import LayerHash
 from gramlet._checkpoints.matrix import Matrix
 from gramlet._checkpoints.scales import SCALE_SUFFIXES
@@ -33,7 +33,7 @@ REQUANTISATION_ERROR = 0.004  # of the rows' energy: E5M2 costs 0.003, and E4M3 
 def table_tensors(checkpoint: Checkpoint, table: str) -> list[str]:
     """The tensors that hold `table` in any quantisation: shards, scales and codes."""
     module = table.removesuffix("weight")
-    if any(family.TABLE.fullmatch(table) for family in (deepseek, qwen, longcat)):
+    if any(family.TABLE.fullmatch(table) for family in FAMILIES):
         return [name for name in checkpoint.names if name.startswith(module)]
     # Some plain embeddings have parameters of their own, such as a norm.
     names = (table, *(module + suffix for suffix in SCALE_SUFFIXES))
@@ -108,6 +108,8 @@ def _configured_layout(checkpoint: Checkpoint, entry: TableEntry) -> tuple[tuple
     if match := deepseek.TABLE.fullmatch(entry.name):
         hashed = deepseek.layer_hash(config, int(match[1]))
         return (sum(hashed.head_sizes), integer(config, "engram_head_dim", entry.width)), hashed
+    if xgram.TABLE.fullmatch(entry.name):  # the width is held against the model, once that is built
+        return (len(xgram.read_routing(checkpoint).folds.rows), entry.width), None
     if match := longcat.TABLE.fullmatch(entry.name):
         rows = longcat.table_rows(config)
         if int(match[1]) >= len(rows):
