@@ -10,7 +10,7 @@ from gramlet._errors import GramletError
 from gramlet._memory.timeline import Cache
 
 
-@pytest.fixture(scope="module", params=["none", *MEMORIES])
+@pytest.fixture(scope="module", params=["none", *MEMORIES, "xgram"])
 def model(request):
     return tiny_decoder(request.param)
 

@@ -2,9 +2,11 @@
 
 import dataclasses
 
+import numpy as np
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from gramlet import XGramConfig
 from gramlet._memory.architecture import Architecture
 from gramlet._memory.decoder import Decoder
 
@@ -12,6 +14,10 @@ MEMORIES = ("engram", "qwen", "longcat")
 EOS = 1
 WORDS = ["<unk>", "<eos>", "A", *"abcdefghijklm"]  # the token map folds "A" and "a"
 TINY = Architecture(hidden_size=8, layers=2, attention_heads=2, rows_per_head=23, row_width=8)
+# Every site; VIPs, aliases and hashed tokens.
+TINY_XGRAM = XGramConfig(
+    views={"h": [3], "qk": [2], "v": [3, 5], "o": [0]}, table_ratio=1, vip_tokens=2, aliases=1, buckets=3
+)
 
 
 def word_tokenizer(words=WORDS):
@@ -31,8 +37,15 @@ def randomize(module, seed=0):
 def tiny_decoder(memory, architecture=TINY):
     if memory != "longcat":
         architecture = dataclasses.replace(architecture, memory_layers=(0, 1))
+    if memory == "xgram":
+        architecture = dataclasses.replace(
+            architecture, memory_layers=None, xgram=architecture.xgram or TINY_XGRAM
+        )
     tokenizer = word_tokenizer()
-    return randomize(Decoder(architecture.config(memory, tokenizer, EOS), tokenizer))
+    model = randomize(Decoder(architecture.config(memory, tokenizer, EOS), tokenizer))
+    if model.xgram:
+        model.xgram.route_by(np.random.default_rng(0).permutation(1000 // np.arange(1, len(WORDS) + 1) ** 2))
+    return model
 
 
 def random_tokens(*shape, seed=0):

@@ -12,16 +12,27 @@ from gramlet._errors import GramletError
 from gramlet._memory.gated import GatedMemory, signed_root_gate
 from gramlet._memory.refinement import Site, decoder_sites, gated_site
 from gramlet._memory.tables import Table, TableEmbedding
+from gramlet._memory.xgram import XGram
 
 
 def find_sites(model: nn.Module, tables: Mapping[str, Table]) -> dict[str, Site]:
     """The site of each of `tables` that is an n-gram memory's. Call it once for a model: it adds hooks."""
     sites = decoder_sites(model)
     for layer in model.modules():
+        if isinstance(layer, XGram):
+            sites += _xgram_sites(layer)
         table = getattr(getattr(layer, "ple_embedding", None), "ngram_embedding", None)
         if isinstance(table, TableEmbedding) and not isinstance(layer, GatedMemory):
             sites.append(_QwenHooks(layer, table).site)
     return {name: site for name, table in tables.items() for site in sites if site.embedding.table is table}
+
+
+def _xgram_sites(memory: XGram) -> list[Site]:
+    return [
+        Site(view.table, view.strength.detach().abs()[None] * memory.scale(block, site), gated=False)
+        for block, site, _, view in memory.views()
+        if isinstance(view.table, TableEmbedding)
+    ]
 
 
 def require_sites(model: nn.Module, tables: Mapping[str, Table]) -> dict[str, Site]:

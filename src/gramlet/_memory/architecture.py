@@ -1,17 +1,18 @@
 """A decoder's shape in one vocabulary for all families, and its config.json in each family's own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from gramlet._checkpoints import deepseek
+from gramlet._checkpoints.xgram.config import XGramConfig, spelled_out
 from gramlet._errors import GramletError
 from gramlet._memory.token_map import build_token_map, vocabulary_size
 
 MODEL_TYPE = "gramlet"
 FORMAT_VERSION = 1
-FAMILIES = ("none", "engram", "qwen", "longcat")
+FAMILIES = ("none", "engram", "qwen", "longcat", "xgram")
 QWEN_SHARDS = 4
 
 
@@ -27,17 +28,22 @@ class Architecture:
     hidden_size: int = 256
     layers: int = 4
     attention_heads: int = 4
+    key_value_heads: int | None = None  # by default, one for each attention head; half as many for X-GRAM
     context: int = 256  # tokens per training sequence
-    streams: int | None = None  # residual streams: 4, but 1 for LongCat
-    memory_layers: tuple[int, ...] | None = None  # blocks, from 0: two for Engram, one for Qwen
+    streams: int | None = None  # residual streams: 4, but 1 for LongCat and X-GRAM
+    memory_layers: tuple[int, ...] | None = (
+        None  # blocks, from 0: two for Engram, one for Qwen, all for X-GRAM
+    )
     max_order: int | None = None  # longest n-gram: 4, but 3 for Qwen
     heads_per_order: int = 2
     rows_per_head: int = 20_000
     row_width: int | None = None  # 256, but 160 for Qwen
+    xgram: XGramConfig | None = None
 
     def config(self, memory: str, tokenizer: Tokenizer, eos: int) -> dict[str, Any]:
         """The contents of config.json."""
         check_family(memory)
+        streams = self.streams or (1 if memory in ("longcat", "xgram") else 4)
         config = {
             "model_type": MODEL_TYPE,
             "format_version": FORMAT_VERSION,
@@ -51,8 +57,12 @@ class Architecture:
             "num_attention_heads": self.attention_heads,
             "max_position_embeddings": self.context,
             "rms_norm_eps": 1e-6,
-            "hc_count" if memory == "qwen" else "hc_mult": self.streams or (1 if memory == "longcat" else 4),
+            "hc_count" if memory == "qwen" else "hc_mult": streams,
         }
+        if memory == "xgram":
+            return config | self._xgram_keys()
+        if self.key_value_heads:
+            config["num_key_value_heads"] = self.key_value_heads
         if memory == "engram":
             return config | self._engram_keys(tokenizer, eos)
         if memory == "qwen":
@@ -97,6 +107,19 @@ class Architecture:
             # Half a row more, so that int(ratio * vocab_size) is rows_per_head however the product rounds.
             "ngram_vocab_size_ratio": (self.rows_per_head + 0.5) / vocab_size,
             "ngram_row_width": self.row_width or 256,
+        }
+
+    def _xgram_keys(self) -> dict[str, Any]:
+        xgram = self.xgram or XGramConfig()
+        if self.memory_layers:
+            if xgram.layers is not None:
+                raise GramletError("memory_layers and xgram.layers say the same thing: give one of them")
+            xgram = replace(xgram, layers=self.memory_layers)
+        # With half as many, two value views are as wide as the model, which is what "1x" stands for.
+        halved = self.attention_heads if self.attention_heads % 2 else self.attention_heads // 2
+        return {
+            "num_key_value_heads": self.key_value_heads or halved,
+            "xgram": spelled_out(xgram, self.layers),
         }
 
     @property

@@ -1,5 +1,7 @@
 """A pre-norm transformer block, with rotary attention and SwiGLU, over one or more residual streams."""
 
+from collections.abc import Mapping
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -8,6 +10,8 @@ from gramlet._memory.gated import GatedMemory
 from gramlet._memory.timeline import Timeline
 
 ROPE_BASE = 10_000.0
+
+Injections = Mapping[str, Tensor]  # X-GRAM's signal for one block, by site
 
 
 def rotations(positions: Tensor, head_size: int) -> Tensor:
@@ -22,22 +26,34 @@ def _rotate(states: Tensor, rotation: Tensor) -> Tensor:
     return torch.view_as_real(pairs * rotation).flatten(-2).to(states.dtype)
 
 
+def _inject(states: Tensor, injections: Injections, site: str) -> Tensor:
+    return states + injections[site] if site in injections else states
+
+
 class Attention(nn.Module):
-    def __init__(self, hidden: int, heads: int) -> None:
+    def __init__(self, hidden: int, heads: int, key_value_heads: int) -> None:
         super().__init__()
-        self.heads = heads
-        self.qkv_proj = nn.Linear(hidden, 3 * hidden, bias=False)
+        self.head_size = hidden // heads
+        self.widths = [hidden, *[key_value_heads * self.head_size] * 2]
+        self.qkv_proj = nn.Linear(hidden, sum(self.widths), bias=False)
         self.o_proj = nn.Linear(hidden, hidden, bias=False)
 
-    def forward(self, states: Tensor, timeline: Timeline, rotation: Tensor) -> Tensor:
-        queries, keys, values = self.qkv_proj(states).unflatten(-1, (3, self.heads, -1)).unbind(dim=-3)
+    def forward(self, states: Tensor, timeline: Timeline, rotation: Tensor, injections: Injections) -> Tensor:
+        queries, keys, values = (
+            _inject(projected, injections, site).unflatten(-1, (-1, self.head_size))
+            for site, projected in zip("qkv", self.qkv_proj(states).split(self.widths, dim=-1), strict=True)
+        )
         queries = _rotate(queries, rotation)  # [batch, new, heads, head size]
         keys = timeline.with_past((self, "keys"), _rotate(keys, rotation))
         values = timeline.with_past((self, "values"), values)
         attended = F.scaled_dot_product_attention(
-            queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2), timeline.visible
+            queries.transpose(1, 2),
+            keys.transpose(1, 2),
+            values.transpose(1, 2),
+            timeline.visible,
+            enable_gqa=keys.shape[2] < queries.shape[2],
         )
-        return self.o_proj(attended.transpose(1, 2).flatten(-2))
+        return _inject(self.o_proj(attended.transpose(1, 2).flatten(-2)), injections, "o")
 
 
 class FeedForward(nn.Module):
@@ -72,20 +88,23 @@ class Block(nn.Module):
     """Memory, attention, feed-forward. Hidden states are [batch, new, streams, hidden]."""
 
     def __init__(
-        self, index: int, hidden: int, intermediate: int, heads: int, streams: int, eps: float
+        self, index: int, hidden: int, intermediate: int, heads: tuple[int, int], streams: int, eps: float
     ) -> None:
+        """`heads` are those of the queries, and those of the keys and values."""
         super().__init__()
         # Each family's memory lies under the name that its checkpoints give it.
         self.engram: GatedMemory | None = None
         self.ple: GatedMemory | None = None
         self.attention_mixer = StreamMixer(hidden, streams, 2 * index, eps)
-        self.attention = Attention(hidden, heads)
+        self.attention = Attention(hidden, *heads)
         self.mlp_mixer = StreamMixer(hidden, streams, 2 * index + 1, eps)
         self.mlp = FeedForward(hidden, intermediate)
 
-    def forward(self, hidden: Tensor, timeline: Timeline, rotation: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, timeline: Timeline, rotation: Tensor, injections: Injections) -> Tensor:
+        if "h" in injections:
+            hidden = hidden + injections["h"][..., None, :]
         if memory := self.engram or self.ple:
             hidden = memory(hidden, timeline)
-        attended = self.attention(self.attention_mixer.read(hidden), timeline, rotation)
+        attended = self.attention(self.attention_mixer.read(hidden), timeline, rotation, injections)
         hidden = self.attention_mixer.write(hidden, attended)
         return self.mlp_mixer.write(hidden, self.mlp(self.mlp_mixer.read(hidden)))

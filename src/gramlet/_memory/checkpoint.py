@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
+from gramlet._checkpoints import xgram
 from gramlet._checkpoints.config import integer
 from gramlet._errors import GramletError
 from gramlet._files import sync
@@ -24,12 +25,16 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
 def save_decoder(model: Decoder, folder: Path) -> None:
-    """Write the checkpoint's files. config.json comes last, so a folder that has one is whole."""
     tensors: dict[str, Tensor] = {}
     for name, tensor in model.state_dict().items():
-        names = _stored_names(model, name)
-        tensors.update(zip(names, tensor.tensor_split(len(names)), strict=True))
+        names = stored_names(model, name)
+        tensors.update(zip(names, _split(tensor, len(names)), strict=True))
     write_tensors(tensors, folder / WEIGHTS)
+    describe_decoder(model, folder)
+
+
+def describe_decoder(model: Decoder, folder: Path) -> None:
+    """Write all but the weights. config.json comes last, so a folder that has one is whole."""
     write_text(model.tokenizer.to_str(), folder / TOKENIZER)
     eos = model.tokenizer.id_to_token(model.eos)
     for_transformers = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": eos, "pad_token": eos}
@@ -37,11 +42,13 @@ def save_decoder(model: Decoder, folder: Path) -> None:
     write_json(vars(model.config), folder / CONFIG)
 
 
-def load_decoder(folder: str | os.PathLike[str], tables: Mapping[str, Table] | None = None) -> Decoder:
+def load_decoder(
+    folder: str | os.PathLike[str], tables: Mapping[str, Table] | None = None, weights: Path | None = None
+) -> Decoder:
     """The model in `folder`, on the CPU in float32, with its tokenizer as `.tokenizer`.
 
     `tables` stand in for the tables of the same names, which are then neither read nor allocated,
-    and need not be in the folder.
+    and need not be in the folder. `weights` is the file of the other tensors, if it is not the folder's own.
     """
     folder = Path(folder)
     config = read_json(folder / CONFIG)
@@ -58,7 +65,9 @@ def load_decoder(folder: str | os.PathLike[str], tables: Mapping[str, Table] | N
         model = Decoder(config, read_tokenizer(folder / TOKENIZER), unallocated_table)
     for name, table in (tables or {}).items():
         _replace_table(model, name, table)
-    model.load_state_dict(_read_weights(model, folder / WEIGHTS), assign=True)
+    model.load_state_dict(_read_weights(model, weights or folder / WEIGHTS), assign=True)
+    if model.xgram:
+        model.xgram.check_served_tables()
     return model.eval()
 
 
@@ -69,7 +78,8 @@ def _replace_table(model: Decoder, name: str, table: Table) -> None:
     if name not in embeddings:
         raise GramletError(f"the model has no table {name}; it has {', '.join(embeddings)}")
     rows, width = embeddings[name].weight.shape
-    if (table.rows, table.width) != (rows, width):
+    folded = xgram.TABLE.fullmatch(name)  # its rows are counted once the routing is loaded
+    if not folded and (table.rows, table.width) != (rows, width):
         raise GramletError(
             f"{name} is {table.rows:,} x {table.width}, but the model's table is {rows:,} x {width}: "
             "it was made from another table"
@@ -82,18 +92,25 @@ def _read_weights(model: Decoder, path: Path) -> dict[str, Tensor]:
     try:
         with safe_open(path, framework="pt") as file:
             for name, expected in model.state_dict().items():
-                pieces = [file.get_tensor(stored) for stored in _stored_names(model, name)]
+                pieces = [file.get_tensor(stored) for stored in stored_names(model, name)]
                 shapes = [list(piece.shape) for piece in pieces]
-                needed = [list(piece.shape) for piece in expected.tensor_split(len(pieces))]
+                needed = [list(piece.shape) for piece in _split(expected, len(pieces))]
                 if shapes != needed:
                     raise GramletError(f"{path} has {name} as {shapes}, but {CONFIG} describes {needed}")
-                weights[name] = torch.cat(pieces).to(expected.dtype)  # a copy, which outlives the file
+                # A copy, which outlives the file.
+                weights[name] = (
+                    torch.cat([piece.flatten() for piece in pieces]).view_as(expected).to(expected.dtype)
+                )
     except (OSError, SafetensorError) as error:
         raise GramletError(f"cannot load {path}: {error}") from error
     return weights
 
 
-def _stored_names(model: Decoder, name: str) -> list[str]:
+def _split(tensor: Tensor, parts: int) -> tuple[Tensor, ...]:
+    return tensor.tensor_split(parts) if parts > 1 else (tensor,)  # a scalar has no axis to split
+
+
+def stored_names(model: Decoder, name: str) -> list[str]:
     """Qwen's table is stored as numbered shards; every other tensor is stored whole."""
     if not name.endswith(".ngram_embedding.weight"):
         return [name]

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from gramlet._checkpoints.config import Config, integer, integers, setting
+from gramlet._checkpoints.xgram.config import parse_config
 from gramlet._errors import GramletError
 from gramlet._memory.architecture import check_family
 from gramlet._memory.block import Block, rotations
@@ -18,6 +19,7 @@ from gramlet._memory.ple import PleMemory, end_token
 from gramlet._memory.tables import NewTable, trainable_table
 from gramlet._memory.timeline import Cache, Timeline
 from gramlet._memory.token_map import build_token_map
+from gramlet._memory.xgram import Shape, View, XGram
 
 INITIAL_EMBEDDING_RMS = 0.3
 
@@ -45,13 +47,24 @@ class Decoder(nn.Module):
             raise GramletError(
                 f"hidden_size {hidden} does not divide into {heads} attention heads of even size"
             )
-        self.head_size = hidden // heads
+        self.head_size, key_value_heads = hidden // heads, integer(config, "num_key_value_heads", heads)
+        if heads % key_value_heads:
+            raise GramletError(
+                f"{heads} attention heads cannot share {key_value_heads} key-value heads evenly"
+            )
 
         # The backbone comes first, so that one seed gives it the same weights with and without memory.
         self.embed_tokens = nn.Embedding(vocabulary, hidden)
         nn.init.normal_(self.embed_tokens.weight, std=INITIAL_EMBEDDING_RMS)
         blocks = [
-            Block(index, hidden, integer(config, "intermediate_size"), heads, self.streams, eps)
+            Block(
+                index,
+                hidden,
+                integer(config, "intermediate_size"),
+                (heads, key_value_heads),
+                self.streams,
+                eps,
+            )
             for index in range(integer(config, "num_hidden_layers"))
         ]
         self.layers = nn.ModuleList(blocks)
@@ -59,6 +72,12 @@ class Decoder(nn.Module):
         self.lm_head = nn.Linear(hidden, vocabulary, bias=False)
 
         self.ngram_embeddings = LongCatMemory(config, new_table) if family == "longcat" else None
+        self.xgram = None
+        if family == "xgram":
+            shape = Shape(
+                vocabulary, len(blocks), hidden, heads, key_value_heads, self.head_size, (self.eos,)
+            )
+            self.xgram = XGram(parse_config(setting(config, "xgram")), shape, new_table)
         if family == "engram":
             token_map = build_token_map(tokenizer)
             for index in integers(config, "engram_layer_ids"):
@@ -77,7 +96,7 @@ class Decoder(nn.Module):
 
     def tables(self) -> dict[str, nn.Module]:
         """The module behind each memory table, by the table's name in a pack."""
-        tables = [module.table for module in self.modules() if isinstance(module, GatedMemory)]
+        tables = [module.table for module in self.modules() if isinstance(module, GatedMemory | View)]
         if self.ngram_embeddings:
             tables.extend(self.ngram_embeddings.embedders)
         return {f"{name}.weight": module for name, module in self.named_modules() if module in tables}
@@ -94,16 +113,18 @@ class Decoder(nn.Module):
         """Logits for [batch, new] tokens, or for the last few. A cache that is passed in grows in place."""
         cache = past_key_values or (Cache() if use_cache else None)
         timeline = Timeline(input_ids, self.config.vocab_size, attention_mask, position_ids, cache)
-        return DecoderOutput(self.lm_head(self._final_states(timeline)[:, -logits_to_keep:]), cache)
+        return DecoderOutput(self.lm_head(self.final_states(timeline)[:, -logits_to_keep:]), cache)
 
-    def _final_states(self, timeline: Timeline) -> Tensor:
+    def final_states(self, timeline: Timeline) -> Tensor:
+        """What the output head reads, [batch, new, hidden]."""
+        signal = self.xgram and self.xgram(timeline)
         embedded = self.embed_tokens(timeline.tokens)
         if self.ngram_embeddings:
             embedded = self.ngram_embeddings(embedded, timeline)
         hidden = embedded[..., None, :].expand(-1, -1, self.streams, -1)
         rotation = rotations(timeline.positions, self.head_size)
-        for block in self.layers:
-            hidden = block(hidden, timeline, rotation)
+        for index, block in enumerate(self.layers):
+            hidden = block(hidden, timeline, rotation, signal.at(index) if signal else {})
         timeline.commit()
         return self.norm(hidden.mean(dim=-2))
 
@@ -133,7 +154,7 @@ class Decoder(nn.Module):
         columns = [input_ids]
         for _ in range(max_new_tokens):
             last_real = timeline.real.cumsum(dim=1).argmax(dim=1)
-            logits = self.lm_head(self._final_states(timeline)[sequences, last_real]).float()
+            logits = self.lm_head(self.final_states(timeline)[sequences, last_real]).float()
             if do_sample:
                 tokens = torch.multinomial((logits / temperature).softmax(dim=-1), 1)[:, 0]
             else:

@@ -67,6 +67,10 @@ class EngramMemory(GatedMemory):
     def heads(self) -> int:
         return len(self.hash.head_sizes)
 
+    @property
+    def max_order(self) -> int:
+        return len(self.hash.multipliers)
+
     def row_ids(self, timeline: Timeline) -> Tensor:
         return self.hash(timeline)
 

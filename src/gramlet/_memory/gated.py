@@ -57,6 +57,11 @@ class GatedMemory(nn.Module, ABC):
     def heads(self) -> int:
         """Rows per token."""
 
+    @property
+    @abstractmethod
+    def max_order(self) -> int:
+        """Tokens in the longest n-gram."""
+
     @abstractmethod
     def row_ids(self, timeline: Timeline) -> Tensor:
         """[batch, new, heads]. They depend on the tokens alone."""

@@ -89,6 +89,10 @@ class PleMemory(GatedMemory):
     def heads(self) -> int:
         return len(self.ple_embedding.ngram_heads_offsets)
 
+    @property
+    def max_order(self) -> int:
+        return len(self.ple_embedding.layer_multipliers)
+
     def row_ids(self, timeline: Timeline) -> Tensor:
         return self.ple_embedding.row_ids(timeline)
 

@@ -20,6 +20,10 @@ class Cache:
         self.length = 0  # advances only after a whole pass, so a pass that fails leaves no trace
         self._entries: dict[Hashable, Tensor] = {}
 
+    @property
+    def sequences(self) -> int:
+        return len(next(iter(self._entries.values()), ()))
+
     def extend(self, key: Hashable, new: Tensor) -> Tensor:
         """Store the new slots of one entry, and return all its slots."""
         if self.length:
@@ -38,14 +42,15 @@ class Cache:
 
     def reorder_cache(self, beams: Tensor) -> None:
         """Continue sequence i from the past of sequence `beams[i]`."""
-        self._entries = {key: entry[beams] for key, entry in self._entries.items()}
+        self._entries = {key: entry[beams.to(entry.device)] for key, entry in self._entries.items()}
 
 
 class Timeline:
     """The tokens of one forward pass, [batch, new], after the cached ones.
 
     `attention_mask` is 0 at padding and covers the new slots, or the cached and the new ones.
-    `position_ids` is needed only for packed sequences: each starts again at 0.
+    `position_ids` is needed only for packed sequences: each starts again at 0. They must then count up
+    without gaps, unless `any_positions` says that only their zeros matter here.
     """
 
     def __init__(
@@ -55,6 +60,7 @@ class Timeline:
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         cache: Cache | None = None,
+        any_positions: bool = False,
     ) -> None:
         self._cache = cache
         self._past = cache.length if cache else 0
@@ -76,7 +82,8 @@ class Timeline:
         first_ranks = self._all_ranks.where(self.with_past("starts", starts), 1).cummax(dim=1).values
         self._ranks = self._all_ranks[:, self._past :]
         self.positions = (self._ranks - first_ranks[:, self._past :]).where(self.real, 0)
-        if position_ids is not None and ((self.positions != position_ids) & self.real).any():
+        counted = position_ids is not None and not any_positions
+        if counted and ((self.positions != position_ids) & self.real).any():
             raise GramletError("position_ids must count each sequence's real tokens from 0, without gaps")
 
     def with_past(self, key: Hashable, new: Tensor) -> Tensor:
