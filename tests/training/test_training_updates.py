@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from gramlet._training.trainer import RowAdagrad
+from gramlet._training.adagrad import RowAdagrad
 
 
 @pytest.mark.parametrize("row_rms", [None, 0.5])

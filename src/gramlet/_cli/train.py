@@ -1,5 +1,6 @@
 """`gramlet train`: its arguments and its progress bar."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -15,7 +16,9 @@ def train(
         list[Path], typer.Argument(metavar="TEXT...", help="Plain text or JSONL files, in UTF-8.")
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The checkpoint folder to write.")],
-    memory: Annotated[str, typer.Option(metavar="FAMILY", help="none, engram, qwen or longcat.")] = "engram",
+    memory: Annotated[
+        str, typer.Option(metavar="FAMILY", help="none, engram, qwen, longcat or xgram.")
+    ] = "engram",
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="Settings, as TOML or JSON.")] = None,
     seed: Annotated[int, typer.Option(help="Sets the initial weights and the order of the text.")] = 0,
     tokenizer: Annotated[
@@ -23,12 +26,20 @@ def train(
     ] = None,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     checkpoint_seconds: Annotated[float, typer.Option(min=0, help="Time between saved steps.")] = 300,
+    timeout_seconds: Annotated[
+        float, typer.Option(help="Under torchrun: how long a rank may stay silent.")
+    ] = 300,
 ) -> None:
-    """Train a small decoder with n-gram memory. Run the same command again to resume it."""
-    require_extra()
-    from gramlet._training import run  # loads torch
+    """Train a small decoder with n-gram memory. Run the same command again to resume it.
 
-    console = Console(stderr=True)
+    Under `torchrun -m gramlet train`, the ranks share each batch and each table.
+    """
+    require_extra()
+    from gramlet._training import ranks, run  # loads torch
+
+    distributed = ranks.started_by_torchrun()
+    speaks = not distributed or os.environ["RANK"] == "0"
+    console = Console(stderr=True, quiet=not speaks)
     with Progress(
         *Progress.get_default_columns(), MofNCompleteColumn(), console=console, transient=True
     ) as bar:
@@ -54,8 +65,11 @@ def train(
             tokenizer=tokenizer,
             device=device,
             checkpoint_seconds=checkpoint_seconds,
+            distributed=distributed,
+            timeout_seconds=timeout_seconds,
             progress=show,
         )
-    typer.echo(
-        f"{out}: {result.steps:,} steps, {result.tokens:,} tokens, final training loss {result.loss:.3f}"
-    )
+    if speaks:
+        typer.echo(
+            f"{out}: {result.steps:,} steps, {result.tokens:,} tokens, final training loss {result.loss:.3f}"
+        )

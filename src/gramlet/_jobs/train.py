@@ -21,6 +21,8 @@ def train(
     tokenizer: Location | None = None,
     device: str = "cpu",
     checkpoint_seconds: float = 300,
+    distributed: bool = False,
+    timeout_seconds: float = 300,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
     """Train a small decoder with n-gram memory, and write it to the folder `out` as an ordinary checkpoint.
@@ -29,10 +31,12 @@ def train(
 
     Args:
         texts: plain text or JSONL files.
-        memory: "none", "engram", "qwen" or "longcat".
+        memory: "none", "engram", "qwen", "longcat" or "xgram".
         config: settings, as a mapping or a TOML or JSON file.
         tokenizer: a tokenizer.json, a folder or a Hub id; by default, one is trained on the text.
-        progress: called with the steps done and the steps in all.
+        distributed: train together with the other processes that torchrun started, which all make this call.
+        timeout_seconds: how long a rank may stay silent before the run stops.
+        progress: called with the steps done and the steps in all; on rank 0 alone.
     """
     require_extra()
     from gramlet._training import run
@@ -43,6 +47,8 @@ def train(
         "seed": seed,
         "tokenizer": tokenizer,
         "device": device,
+        "distributed": distributed,
+        "timeout_seconds": timeout_seconds,
     }
     return vars(
         run.train(

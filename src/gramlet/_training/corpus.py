@@ -16,6 +16,7 @@ from gramlet._training.texts import Passage
 
 TOKEN = np.dtype("<u4")
 GROUP_CHARACTERS = 2**18  # tokenised in one call
+COUNTED_TOKENS = 2**24  # at a time
 NO_TARGET = -100  # cross_entropy's ignore_index
 
 
@@ -80,6 +81,12 @@ class Batches:
 
     def steps(self, epochs: float) -> int:
         return math.ceil(epochs * self._sequences / self._batch_size)
+
+    def token_counts(self, vocabulary: int) -> np.ndarray:
+        counts = np.zeros(vocabulary, np.int64)
+        for start in range(0, len(self._tokens), COUNTED_TOKENS):
+            counts += np.bincount(self._tokens[start : start + COUNTED_TOKENS], minlength=vocabulary)
+        return counts
 
     def __getitem__(self, step: int) -> Batch:
         draws = range(step * self._batch_size, (step + 1) * self._batch_size)

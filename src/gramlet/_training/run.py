@@ -4,32 +4,31 @@ import dataclasses
 import hashlib
 import json
 import os
-import shutil
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from filelock import FileLock, Timeout
 from tokenizers import Tokenizer
 
 from gramlet._errors import GramletError
 from gramlet._memory.architecture import FORMAT_VERSION, check_family
-from gramlet._memory.checkpoint import CONFIG, partial_path, read_json, save_decoder, write_json
+from gramlet._memory.checkpoint import write_json
 from gramlet._memory.decoder import Decoder
+from gramlet._memory.tables import trainable_table
 from gramlet._training.corpus import Batches, write_tokens
+from gramlet._training.folder import RECORD, SCRATCH, STATE, TOKENS, claim, finished_result
+from gramlet._training.ranks import ALONE, Ranks, join_ranks
 from gramlet._training.settings import Settings, SettingsSource, read_settings
+from gramlet._training.sharding import ShardedTable, save_sharded_decoder
 from gramlet._training.texts import read_passages
 from gramlet._training.tokenizer import open_tokenizer, train_tokenizer
 from gramlet._training.trainer import Trainer
-
-RECORD = "training.json"  # the run's inputs and, once it has finished, its result
-SCRATCH = "training.unfinished"  # a folder for the next two files, removed at the end
-TOKENS, STATE = "tokens.u32", "state.safetensors"
 
 PathLike = str | os.PathLike[str]
 
@@ -40,6 +39,9 @@ class TrainingProgress:
     done: int  # tokens or steps
     total: int | None = None
     loss: float | None = None
+
+
+Report = Callable[[TrainingProgress], None]
 
 
 @dataclass(frozen=True)
@@ -59,73 +61,107 @@ def train(
     tokenizer: PathLike | None = None,
     device: str = "cpu",
     checkpoint_seconds: float = 300,
-    progress: Callable[[TrainingProgress], None] | None = None,
+    distributed: bool = False,
+    timeout_seconds: float = 300,
+    progress: Report | None = None,
 ) -> TrainingResult:
     """Train a decoder with n-gram memory on plain text or JSONL files, and write a checkpoint to `out`.
 
-    `memory` is none, engram, qwen or longcat. `config` is a mapping of settings, or a TOML or JSON file.
-    `tokenizer` is a tokenizer.json, a folder or a Hub id; without one, a BPE is trained on the text.
-
-    `out` must be new, empty, or this same run's: an interrupted run goes on from its last saved step,
-    and a finished one returns its result. Nothing else is ever overwritten.
+    The options are those of `gramlet.train`. `out` must be new, empty, or this same run's: an interrupted run
+    goes on from its last saved step, and a finished one returns its result. Nothing else is ever overwritten.
     """
     paths = [Path(text) for text in ([texts] if isinstance(texts, str | os.PathLike) else texts)]
-    out, settings, report = Path(out), read_settings(config), progress or (lambda _: None)
+    out, settings = Path(out), read_settings(config)
     check_family(memory)
-    _check_device(device)
     if type(seed) is not int or not 0 <= seed < 2**63:
         raise GramletError(f"the seed must be an integer from 0 to 2^63 - 1, not {seed!r}")
+    device = _own_device(device, distributed)
     try:
-        vocabulary, eos = _tokenizer(paths, tokenizer, settings)
-        inputs = {
-            "format_version": FORMAT_VERSION,
-            "memory": memory,
-            "seed": seed,
-            **dataclasses.asdict(settings),
-            "texts": [_file_digest(path) for path in paths],
-            "tokenizer": hashlib.sha256(f"{eos} {vocabulary.to_str()}".encode()).hexdigest(),
-        }
-        if result := _finished_result(out, inputs):
-            return result
-        model = _new_model(settings.config(memory, vocabulary, eos), vocabulary, seed, device)
-        with _claim(out, inputs) as scratch:
-            token_file = scratch / TOKENS
-            if not token_file.exists():
-                passages = read_passages(paths, settings.text_field)
-                write_tokens(
-                    passages, vocabulary, eos, token_file, lambda n: report(TrainingProgress("tokenizing", n))
+        with ExitStack() as stack:
+            ranks = (
+                stack.enter_context(join_ranks(device != "cpu", timeout_seconds)) if distributed else ALONE
+            )
+            report = progress if progress and ranks.leads else lambda _: None
+            if settings.batch_size < ranks.size:
+                raise GramletError(
+                    f"batch_size is {settings.batch_size} in all, which is too few for {ranks.size} ranks"
                 )
-            batches = Batches(token_file, eos, settings.context, settings.batch_size, seed)
-            result = _fit(model, batches, settings, scratch / STATE, checkpoint_seconds, report)
-            del batches  # unmaps the token file, which Windows could not delete otherwise
-            save_decoder(model, out)
-            write_json({"inputs": inputs, "result": dataclasses.asdict(result)}, out / RECORD)
-        return result
+            vocabulary, eos = ranks.together(lambda: _tokenizer(paths, tokenizer, settings))
+            inputs = {
+                "format_version": FORMAT_VERSION,
+                "memory": memory,
+                "seed": seed,
+                **dataclasses.asdict(settings),
+                "texts": ranks.together(lambda: [_file_digest(path) for path in paths]),
+                "tokenizer": hashlib.sha256(f"{eos} {vocabulary.to_str()}".encode()).hexdigest(),
+            }
+            finished = ranks.together(lambda: finished_result(out, inputs))
+            _require_agreement(ranks, inputs | {"output folder": finished})
+            if finished:
+                return TrainingResult(**finished)
+
+            described = settings.config(memory, vocabulary, eos)
+            model = ranks.together(lambda: _new_model(described, vocabulary, seed, device, ranks))
+            ranks.on(0, lambda: stack.enter_context(claim(out, inputs)))
+            ranks.on(0, lambda: _tokenize(paths, model, settings, out / SCRATCH / TOKENS, report))
+            result, row_updates = _fit(
+                model, settings, seed, out / SCRATCH, ranks, checkpoint_seconds, report
+            )
+            save_sharded_decoder(model, out, ranks)
+            record = {"inputs": inputs, "result": dataclasses.asdict(result), "row_updates": row_updates}
+            ranks.on(0, lambda: write_json(record, out / RECORD))
+            return result
     except OSError as error:
         raise GramletError(f"{error.filename or out}: {error.strerror or error}") from error
 
 
+def _require_agreement(ranks: Ranks, inputs: dict[str, Any]) -> None:
+    first, *others = map(json.loads, ranks.texts(json.dumps(inputs)))
+    for rank, theirs in enumerate(others, 1):
+        if differing := [name for name in first if theirs.get(name) != first[name]]:
+            raise GramletError(f"ranks 0 and {rank} differ in their {differing[0]}: give every rank the same")
+
+
+def _tokenize(paths: list[Path], model: Decoder, settings: Settings, file: Path, report: Report) -> None:
+    if not file.exists():
+        passages = read_passages(paths, settings.text_field)
+        write_tokens(
+            passages, model.tokenizer, model.eos, file, lambda n: report(TrainingProgress("tokenizing", n))
+        )
+
+
 def _fit(
     model: Decoder,
-    batches: Batches,
     settings: Settings,
-    state: Path,
+    seed: int,
+    scratch: Path,
+    ranks: Ranks,
     checkpoint_seconds: float,
-    report: Callable[[TrainingProgress], None],
-) -> TrainingResult:
-    steps = batches.steps(settings.epochs)
-    trainer = Trainer(model, settings, steps)
-    if state.exists():
-        trainer.restore(state)
-    saved_at = time.monotonic()
+    report: Report,
+) -> tuple[TrainingResult, dict[str, dict[str, int]]]:
+    def prepare() -> tuple[Batches, Trainer]:
+        if not (scratch / TOKENS).exists():
+            raise GramletError(f"{scratch.parent} is not the folder of rank 0: all ranks must share one")
+        batches = Batches(scratch / TOKENS, model.eos, settings.context, settings.batch_size, seed)
+        trainer = Trainer(model, settings, batches.steps(settings.epochs), ranks)
+        if (scratch / STATE).exists():
+            trainer.restore(scratch / STATE)
+        elif model.xgram:
+            model.xgram.route_by(batches.token_counts(model.config.vocab_size))
+        return batches, trainer
+
+    batches, trainer = ranks.together(prepare)
+    _require_agreement(ranks, {"saved step": len(trainer.losses)})
+    steps, saved_at = trainer.steps, time.monotonic()
     for step in range(len(trainer.losses), steps):
         loss = trainer.step(batches[step])
-        if time.monotonic() - saved_at >= checkpoint_seconds:
-            trainer.save(state)
+        if ranks.any(time.monotonic() - saved_at >= checkpoint_seconds):
+            trainer.save(scratch / STATE)
             saved_at = time.monotonic()
         report(TrainingProgress("training", step + 1, steps, loss))
     final_loss = statistics.fmean(trainer.losses[-max(1, steps // 20) :])
-    return TrainingResult(steps, steps * settings.batch_size * settings.context, final_loss)
+    tokens = steps * settings.batch_size * settings.context
+    return TrainingResult(steps, tokens, final_loss), trainer.row_updates()
 
 
 def _tokenizer(paths: list[Path], source: PathLike | None, settings: Settings) -> tuple[Tokenizer, int]:
@@ -146,55 +182,24 @@ def _file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _check_device(device: str) -> None:
+def _own_device(device: str, distributed: bool) -> str:
+    if distributed and device == "cuda":
+        device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     usable = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     if device not in usable and f"{device}:0" not in usable:
         raise GramletError(f"cannot train on the device {device!r}: this machine has {', '.join(usable)}")
+    if distributed and device != "cpu":
+        torch.cuda.set_device(device)  # NCCL works on the current one
+    return device
 
 
-def _new_model(config: dict[str, Any], tokenizer: Tokenizer, seed: int, device: str) -> Decoder:
+def _new_model(config: dict[str, Any], tokenizer: Tokenizer, seed: int, device: str, ranks: Ranks) -> Decoder:
+    new_table = partial(ShardedTable, ranks=ranks) if ranks.size > 1 else trainable_table
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         try:
-            return Decoder(config, tokenizer).to(device)
+            return Decoder(config, tokenizer, new_table).to(device)
         except RuntimeError as error:  # how torch reports a failed allocation
-            raise GramletError(f"cannot allocate the model; try a lower rows_per_head: {error}") from error
-
-
-def _finished_result(out: Path, inputs: dict[str, Any]) -> TrainingResult | None:
-    """None if there is work left to do in `out`. Refuses a folder that holds anything but this run."""
-    record = read_json(out / RECORD) if (out / RECORD).exists() else {}
-    if not isinstance(record.get("inputs"), dict):
-        if out.exists() and set(out.iterdir()) - {out / SCRATCH, partial_path(out / RECORD)}:
-            raise GramletError(f"{out} is not empty and holds no training run: choose another folder")
-        return None
-    for name, value in json.loads(json.dumps(inputs)).items():
-        if (earlier := record["inputs"].get(name)) != value:
-            change = "" if name in ("texts", "tokenizer") else f" ({earlier!r}, not {value!r})"
             raise GramletError(
-                f"{out} holds a run that differs in its {name}{change}: choose another folder, or delete it"
-            )
-    return TrainingResult(**record["result"]) if "result" in record and (out / CONFIG).exists() else None
-
-
-@contextmanager
-def _claim(out: Path, inputs: dict[str, Any]) -> Iterator[Path]:
-    """Keep other processes out of `out`, and lend its scratch folder until the run has finished."""
-    scratch = out / SCRATCH
-    scratch.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(scratch / "lock").acquire(blocking=False)
-    except Timeout as error:
-        raise GramletError(f"another process is training in {out}") from error
-    with lock:
-        _finished_result(out, inputs)  # another run may have come and gone since the first look
-        write_json({"inputs": inputs}, out / RECORD)
-        try:
-            yield scratch
-        except GramletError:
-            # With no step saved there is nothing to resume, so let a corrected command have the folder.
-            if not (scratch / STATE).exists() and not (out / CONFIG).exists():
-                (out / RECORD).unlink()
-                (scratch / TOKENS).unlink(missing_ok=True)
-            raise
-    shutil.rmtree(scratch)
+                f"cannot allocate the model; try smaller tables, or more ranks: {error}"
+            ) from error

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gramlet._checkpoints.xgram.config import parse_config
 from gramlet._errors import GramletError
 from gramlet._memory.architecture import Architecture
 from gramlet._memory.checkpoint import read_json
@@ -31,6 +32,9 @@ class Settings(Architecture):
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if value is None and field.default is None:
+                continue
+            if field.name == "xgram":
+                object.__setattr__(self, "xgram", parse_config(value))
                 continue
             if needed := _unmet_need(field.name, field.type, value):
                 raise GramletError(f"the setting {field.name} must be {needed}, not {value!r}")

@@ -1,0 +1,46 @@
+"""The tables' optimiser."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class RowAdagrad(torch.optim.Optimizer):
+    """Adagrad with one accumulator per row, for tables with sparse gradients.
+
+    A step costs the same however large the table, and the state is 8 bytes per row where Adam's is twice
+    the table. A row's first update has the RMS `lr`, so an n-gram seen a few times is still learned.
+    With `row_rms`, every row is scaled to that RMS at the start and after each of its updates.
+    """
+
+    def __init__(self, tables: Iterable[Tensor], lr: float, row_rms: float | None = None) -> None:
+        super().__init__([{"params": list(tables)}], {"lr": lr})
+        self._row_rms = row_rms
+        for table in self.param_groups[0]["params"]:
+            self.state[table]["squares"] = table.new_zeros(len(table))
+            self.state[table]["updates"] = table.new_zeros(len(table))  # for the diagnostics; stops at 2^24
+            self._even_out(table.detach())
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], float] | None = None) -> Any:
+        for table in self.param_groups[0]["params"]:
+            if table.grad is None:
+                continue
+            gradient = table.grad.coalesce()  # one entry per distinct row
+            ids, values = gradient.indices()[0], gradient.values()
+            squares = self.state[table]["squares"]
+            squares[ids] += _rms(values).square()
+            self.state[table]["updates"][ids] += 1
+            rates = self.param_groups[0]["lr"] * (squares[ids] + 1e-30).rsqrt()
+            rows = table.index_select(0, ids).addcmul_(values, rates[:, None], value=-1)
+            table.index_copy_(0, ids, self._even_out(rows))
+
+    def _even_out(self, rows: Tensor) -> Tensor:
+        return rows.mul_(self._row_rms / _rms(rows)[:, None]) if self._row_rms else rows
+
+
+def _rms(rows: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(rows, dim=1) / math.sqrt(rows.shape[1])
