@@ -5,10 +5,12 @@ The names in `__all__` are the whole public interface; modules that begin with a
 
 from importlib.metadata import version
 
+from gramlet._checkpoints.xgram.config import XGramConfig
 from gramlet._convert.attach import attach
 from gramlet._convert.compress import compress
 from gramlet._convert.decompress import decompress
 from gramlet._convert.plan import plan
+from gramlet._engines.adapter import add_memory
 from gramlet._engines.loading import load_model
 from gramlet._errors import GramletError
 from gramlet._jobs.calibrate import calibrate
@@ -24,6 +26,8 @@ __all__ = [
     "GramletError",
     "Pack",
     "Table",
+    "XGramConfig",
+    "add_memory",
     "attach",
     "calibrate",
     "compress",

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from gramlet._checkpoints.fingerprint import fingerprint
 from gramlet._checkpoints.stores import LocalStore
 from gramlet._checkpoints.tensors import Checkpoint
+from gramlet._checkpoints.xgram import ADAPTER_TYPE
 from gramlet._convert.attach import Backbone, attached_pack, attached_tables, fetch, open_model, side_files
 from gramlet._convert.matching import check_match
 from gramlet._errors import GramletError
@@ -38,11 +39,13 @@ def load_model(
     threads: int | None = None,
     revision: str | None = None,
     trust_pack: bool = False,
+    base: Any = None,
 ) -> Any:
     """A model that reads its tables from a pack. The original tables are neither allocated nor downloaded.
 
     Args:
-        checkpoint: a folder or a Hub id: a transformers model, one from `gramlet train`, or an attached one.
+        checkpoint: a folder or a Hub id: a transformers model, one from `gramlet train`, an X-GRAM adapter,
+            or any of them attached to a pack.
         pack: a folder or a Hub id. Without it, an attached checkpoint uses its own pack, and any other
             its original tables.
         placement: of the pack's tables: "ram", or "disk" to read rows as they are needed; for a GPU to
@@ -55,6 +58,7 @@ def load_model(
         threads: for large lookups; by default, one for each core.
         revision: a branch, tag or commit, for a checkpoint on the Hub.
         trust_pack: accept the pack although the checkpoint's rows are absent or unreadable.
+        base: for an adapter, the loaded model to add it to; by default, the one that it names is loaded.
 
     On a pack, the model's `pack_tables` are its tables by name, whose counters say what was read.
     """
@@ -62,10 +66,12 @@ def load_model(
     resolve(placement, deeper)
     calibration.check_policy(policy)
     source = open_model(checkpoint, revision)
+    if base is not None and not _is_adapter(source):
+        raise GramletError(f"`base` is the model for an X-GRAM adapter, and {source} is not an adapter")
     if pack is None and not attached_tables(source):
         if bits_read is not None:
             raise GramletError(f"bits_read needs a ladder pack, and {source} has no pack")
-        return _load(Backbone(source, ()), {}, placement, threads, dtype, device_map)
+        return _load(Backbone(source, ()), {}, placement, threads, dtype, device_map, base)
 
     # A budget of one bit is level 1 alone: it needs neither thresholds nor the deeper files.
     opened = matching_pack(source, pack, threads, trust_pack, level=1 if bits_read == 1 else None)
@@ -76,7 +82,7 @@ def load_model(
         stored = calibration.read_calibration(opened, model_fingerprint(source, opened))
         thresholds = stored.thresholds(policy, bits_read, errors)
     tables = {name: table.to(placement, deeper=deeper) for name, table in opened.items()}
-    model = _load(Backbone(source, opened), tables, placement, threads, dtype, device_map)
+    model = _load(Backbone(source, opened), tables, placement, threads, dtype, device_map, base)
     if refined:
         from gramlet._engines.sites import require_sites
         from gramlet._memory.refinement import set_budget
@@ -127,6 +133,8 @@ def load_tokenizer(checkpoint: Location | Checkpoint, *, revision: str | None = 
     from gramlet._engines.transformers_models import read_tokenizer
 
     source = _opened(checkpoint, revision)
+    if _is_adapter(source):
+        source = _base_of(source)
     return read_tokenizer(source, _fetch_side_files(source))
 
 
@@ -148,6 +156,7 @@ def _load(
     threads: int | None,
     dtype: Any,
     device_map: Any,
+    base: Any = None,
 ) -> Any:
     from gramlet._memory.architecture import MODEL_TYPE
 
@@ -156,6 +165,8 @@ def _load(
     if attached := [name for name in attached_tables(source) if name not in tables]:
         pack = attached_pack(source, threads)
         tables = {**tables, **{name: pack[name].to(placement) for name in attached}}
+    if _is_adapter(source):
+        return _load_adapter(backbone, tables, dtype, device_map, base)
     folder = _fetch_side_files(source)
     if source.config.get("model_type") == MODEL_TYPE:
         return _load_decoder(backbone, folder, tables, dtype, device_map)
@@ -197,23 +208,58 @@ def _load_decoder(
 ) -> Any:
     import torch
 
-    from gramlet._memory.checkpoint import CONFIG, TOKENIZER, WEIGHTS, load_decoder
+    from gramlet._memory.checkpoint import load_decoder
 
     source = backbone.checkpoint
     try:
         device = torch.device("cpu" if device_map is None else device_map)
     except (RuntimeError, TypeError) as error:
         raise GramletError(f"{source} runs on one device, and device_map is {device_map!r}") from error
+    return load_decoder(folder, tables, _only_weights(backbone)).to(device, dtype)
+
+
+def _load_adapter(
+    backbone: Backbone, tables: Mapping[str, "Table"], dtype: Any, device_map: Any, base: Any
+) -> Any:
+    from gramlet._engines.adapter.storage import load_adapter
+
+    source = backbone.checkpoint
+    if base is None:
+        base = _load(Backbone(_base_of(source), ()), {}, "ram", None, dtype, device_map)
+    elif dtype is not None or device_map is not None:
+        raise GramletError(
+            "dtype and device_map say how to load the base model, and `base` is loaded already"
+        )
+    return load_adapter(base, source.config, _only_weights(backbone), tables, str(source))
+
+
+def _is_adapter(source: Checkpoint) -> bool:
+    return source.config.get("model_type") == ADAPTER_TYPE
+
+
+def _base_of(adapter: Checkpoint) -> Checkpoint:
+    from gramlet._engines.adapter.storage import read_base
+
+    name = read_base(adapter.config, str(adapter)).name
+    advice = "load the base model yourself, and pass it to load_model as `base`"
+    if not name:
+        raise GramletError(f"{adapter} does not say where its base model is: {advice}")
+    try:
+        base = open_model(name)
+    except GramletError as error:
+        raise GramletError(f"cannot open the base model of {adapter} ({error}): {advice}") from error
+    if _is_adapter(base):
+        raise GramletError(f"the base model of {adapter} is {base}, which is itself an adapter")
+    return base
+
+
+def _only_weights(backbone: Backbone) -> Path:
+    """gramlet's own checkpoints have one file of weights, which `attach` renames."""
+    from gramlet._memory.checkpoint import WEIGHTS
+
     if not backbone.files:
-        raise GramletError(f"{source} holds tables alone, without the rest of the model")
-    file = WEIGHTS if WEIGHTS in backbone.files else min(backbone.files)  # attach renames it
-    weights = _weights_path(backbone, file)
-    if weights == folder / WEIGHTS:
-        return load_decoder(folder, tables).to(device, dtype)
-    with tempfile.TemporaryDirectory() as view:
-        for name, path in {CONFIG: folder / CONFIG, TOKENIZER: folder / TOKENIZER, WEIGHTS: weights}.items():
-            Path(view, name).symlink_to(path.absolute())
-        return load_decoder(view, tables).to(device, dtype)
+        raise GramletError(f"{backbone.checkpoint} holds tables alone, without the rest of the model")
+    return _weights_path(backbone, WEIGHTS if WEIGHTS in backbone.files else min(backbone.files))
 
 
 def _fetch_side_files(source: Checkpoint) -> Path:

@@ -43,6 +43,8 @@ def convert(value: Any, kind: Any, path: str = "$") -> Any:
         if len(kinds) != len(value):
             raise ValueError(f"{path} has {len(value)} entries, and must have {len(kinds)}")
         return tuple(convert(item, kinds[at], f"{path}[{at}]") for at, item in enumerate(value))
+    if origin is dict and type(value) is dict:
+        return {key: convert(item, arguments[1], f"{path}.{key}") for key, item in value.items()}
     if is_dataclass(kind) and type(value) is dict:
         return _instance(value, kind, path)
     if kind is float and type(value) is int:

@@ -1,0 +1,53 @@
+"""Past token ids, kept on a transformers cache so that they follow it through beams, crops and copies."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gramlet._errors import GramletError
+from gramlet._memory.timeline import Cache
+
+
+class _CarriesTokens:
+    """Slips in before a cache's own class. Crops and resets need no method: they show in its length."""
+
+    past_tokens: Cache
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        super().reorder_cache(beam_idx)  # type: ignore[misc]
+        self.past_tokens.reorder_cache(beam_idx)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        super().batch_select_indices(indices)  # type: ignore[misc]
+        self.past_tokens.reorder_cache(indices)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        super().batch_repeat_interleave(repeats)  # type: ignore[misc]
+        self.past_tokens.reorder_cache(torch.arange(self.past_tokens.sequences).repeat_interleave(repeats))
+
+
+@cache
+def _carrying(kind: type) -> type:
+    return type(kind.__name__, (_CarriesTokens, kind), {})
+
+
+def keep_tokens(model_cache: Any, tokens: Cache) -> None:
+    if not isinstance(model_cache, _CarriesTokens):
+        model_cache.__class__ = _carrying(model_cache.__class__)
+    model_cache.past_tokens = tokens
+
+
+def past_tokens(model_cache: Any) -> Cache:
+    """Those whose keys and values the cache holds."""
+    length = 0 if model_cache is None else int(model_cache.get_seq_length())
+    if not length:
+        return Cache()
+    if not isinstance(model_cache, _CarriesTokens) or model_cache.past_tokens.length < length:
+        raise GramletError(
+            "the cache was filled without X-GRAM, or rebuilt from its tensors, so its tokens are unknown: "
+            "run the prompt through this model, and copy a cache with copy.deepcopy"
+        )
+    model_cache.past_tokens.crop(length)
+    return model_cache.past_tokens

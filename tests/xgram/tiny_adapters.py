@@ -1,0 +1,42 @@
+"""Tiny transformers models with random weights, and X-GRAM memories on them that are far from zero."""
+
+import dataclasses
+
+import numpy as np
+import torch
+import transformers
+from tiny_models import TINY_XGRAM, randomize
+
+import gramlet
+
+VOCABULARY, END = 64, 1
+COUNTS = np.random.default_rng(0).permutation(5000 // np.arange(1, VOCABULARY + 1) ** 2)
+CONFIG = dataclasses.replace(TINY_XGRAM, table_ratio=0.5)
+SHAPE = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+TOKEN_IDS = {"bos_token_id": END, "eos_token_id": END, "pad_token_id": 0}
+GROUPED = {"intermediate_size": 32, "num_key_value_heads": 2}
+SETTINGS = {
+    "gpt2": {},
+    "phi": GROUPED,
+    "phi3": GROUPED,
+    "granite": GROUPED,
+    "mistral": GROUPED | {"sliding_window": 4},  # shorter than a kernel
+    "mixtral": GROUPED | {"num_local_experts": 2},
+    "qwen3_moe": GROUPED | {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8},
+}
+
+
+def base_model(kind="llama", seed=0, **changes):
+    settings = SHAPE | TOKEN_IDS | SETTINGS.get(kind, GROUPED | {"head_dim": 16}) | changes
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(kind, initializer_range=0.2, **settings)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def with_memory(model, config=CONFIG):
+    randomize(gramlet.add_memory(model, config, COUNTS).xgram).requires_grad_(True)
+    return model
+
+
+def tokens(*shape, seed=0):
+    return torch.randint(2, VOCABULARY, shape, generator=torch.Generator().manual_seed(seed))
