@@ -9,7 +9,7 @@ from typer import Argument, Option
 import gramlet
 from gramlet._cli.display import meter, print_table
 from gramlet._cli.packs import Revision
-from gramlet._evaluation.summary import WORKLOADS, grids
+from gramlet._evaluation.summary import WORKLOADS, diagnostic_grids, grids
 
 Model = Annotated[str, Argument(help="A checkpoint folder, or its Hub id.")]
 MaxTokens = Annotated[int, Option(help="Read this many tokens of the text at most.")]
@@ -64,7 +64,8 @@ def evaluate(
 
 
 def print_results(results: Mapping[str, Any]) -> None:
-    for grid in (grid for name in WORKLOADS if name in results for grid in grids(results, name)):
+    measured = (grid for name in WORKLOADS if name in results for grid in grids(results, name))
+    for grid in (*measured, *diagnostic_grids(results)):
         print(f"\n{grid.title}")
         print_table(grid.headings, grid.rows)
     for note in results["notes"]:

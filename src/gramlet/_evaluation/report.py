@@ -5,7 +5,7 @@ from html import escape
 from typing import Any
 
 from gramlet._evaluation.plots import figures
-from gramlet._evaluation.summary import WORKLOADS, Grid, grids
+from gramlet._evaluation.summary import WORKLOADS, Grid, diagnostic_grids, grids
 
 HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
@@ -32,6 +32,11 @@ METHOD = {
     "facts": "A fact is recalled if greedy decoding would begin with one of its answers. Points lost "
     "are paired with the original, fact by fact, and KL is over the tokens of the first answer.",
 }
+DIAGNOSTICS = (
+    "Of the original tables. A key is a token for X-GRAM and an n-gram otherwise; it collides if another key "
+    "in this text reads one of its rows. A view is one of X-GRAM's tables at a site, or a hash head. Views "
+    "that have collapsed into one have a cosine near 1, or a CKA near 1 if they differ by a rotation."
+)
 
 
 def render_report(results: Mapping[str, Any]) -> str:
@@ -55,6 +60,9 @@ def _page(results: Mapping[str, Any]) -> Iterator[str]:
                 rows = [[fact["question"], fact["answer"]] for fact in variant["lost"]]
                 yield f"<details><summary>Some facts lost by {escape(variant['name'])}</summary>"
                 yield f"{_table(Grid('', ['question', 'answer'], rows))}</details>"
+    if results["diagnostics"]:
+        yield f"<h2>Diagnostics</h2>\n<p>{DIAGNOSTICS}</p>"
+        yield from map(_table, diagnostic_grids(results))
 
 
 def _table(grid: Grid) -> str:

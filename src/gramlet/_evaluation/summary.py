@@ -74,6 +74,30 @@ def grids(results: Mapping[str, Any], workload: str) -> list[Grid]:
     return found
 
 
+def diagnostic_grids(results: Mapping[str, Any]) -> list[Grid]:
+    sites, found = results["diagnostics"], []
+    if sites:
+        headings = ["site", "views", "colliding keys %", "colliding lookups %", "cosine", "CKA"]
+        rows = [
+            [
+                site["site"],
+                str(site["views"]),
+                *(f"{100 * site[key]:.1f}" for key in ("colliding_keys", "colliding_lookups")),
+                *("" if site[key] is None else f"{site[key]:.3f}" for key in ("cosine", "cka")),
+            ]
+            for site in sites
+        ]
+        found.append(Grid("Collisions, and similarity between views", headings, rows))
+    if updates := {site["site"]: site["row_updates"] for site in sites if site["row_updates"]}:
+        bands = list(next(iter(updates.values())))
+        rows = [
+            [site, *(f"{100 * own.get(band, 0) / max(1, sum(own.values())):.1f}" for band in bands)]
+            for site, own in updates.items()
+        ]
+        found.append(Grid("Rows by their updates in training, %", ["site", *bands], rows))
+    return found
+
+
 def interval(estimate: Mapping[str, Any], scale: float, style: str) -> str:
     value, low, high = (
         None if estimate[key] is None else format(scale * estimate[key], style)

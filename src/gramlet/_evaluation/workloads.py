@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gramlet._errors import GramletError
 from gramlet._evaluation.facts import Fact
+from gramlet._memory.timeline import Timeline
 from gramlet._training.texts import read_passages
 
 BATCH_TOKENS, BATCH_LOGITS = 2048, 2**26
@@ -48,6 +49,9 @@ class Workload:
                 chosen = places[first : first + size]
                 tokens = torch.tensor([self.items[place].tokens for place in chosen])
                 yield Batch(np.array(chosen), tokens[:, :-1], tokens[:, start:])
+
+    def timelines(self, device: torch.device) -> Iterator[Timeline]:
+        return (Timeline(batch.inputs.to(device), self.vocabulary) for batch in self.batches())
 
     @property
     def tokens(self) -> int:

@@ -56,7 +56,7 @@ def calibrate(
     if not os.access(opened.path, os.W_OK):
         raise GramletError(f"thresholds are stored beside the pack, and {opened.path} is not writable")
 
-    tokenizer = loading.load_tokenizer(checkpoint, revision=revision)
+    tokenizer = loading.load_tokenizer(source)
     items = text_items(paths, tokenizer, window_length(source, context, max_tokens), max_tokens)
     # Half the text counts rows and the other half is scored, as later text will be, against those counts.
     halves = [Workload(items[start::2], vocabulary_size(source)) for start in (0, 1)]
@@ -64,9 +64,7 @@ def calibrate(
         found = sum(half.tokens for half in halves)
         raise GramletError(f"{found:,} tokens are too few to calibrate on: give several windows of text")
 
-    model = loading.load_with_tables(
-        checkpoint, opened, dtype=dtype, device_map=device_map, revision=revision
-    )
+    model = loading.load_with_tables(source, opened, dtype=dtype, device_map=device_map)
     sites, advance = require_sites(model, opened), Odometer(sum(half.tokens for half in halves), progress)
     counted, scored = (observation.observe(model, sites, half, True, advance) for half in halves)
     calibration = observation.summarise(sites, scored, observation.count_rows(counted))

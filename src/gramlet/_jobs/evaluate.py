@@ -17,6 +17,7 @@ from gramlet._evaluation.facts import read_facts
 from gramlet._jobs.inputs import as_list, existing_files, vocabulary_size, window_length
 from gramlet._pack import calibration
 from gramlet._pack.pack import Location, Pack, open_pack
+from gramlet._pack.schema import convert
 from gramlet._progress import Progress
 
 REPORT_VERSION = 1
@@ -57,6 +58,7 @@ def evaluate(
     """
     loading.require_extra(*["matplotlib"] if report else [])
     from gramlet._engines.sites import find_sites
+    from gramlet._evaluation.diagnostics import diagnose
     from gramlet._evaluation.study import Candidate, Study, Sweep
     from gramlet._evaluation.tables import original_table
     from gramlet._evaluation.workloads import Workload, fact_items, text_items
@@ -72,6 +74,7 @@ def evaluate(
         raise GramletError(
             f"{source} is attached, so it has no original tables to compare with: use its source"
         )
+    row_updates = _row_updates(source)
     packs = [open_pack(location) for location in as_list(pack)]
     for opened in packs:
         check_match(source, opened, trust_pack=True)  # unreadable rows are refused next, with their own cause
@@ -81,23 +84,21 @@ def evaluate(
     baselines = list(dict.fromkeys(BASELINES if baselines is None and matrices else baselines or ()))
     _check_sweep(packs, bits_read, policies)
     candidates = []
+    model_id = loading.model_fingerprint(source, packs[0]) if packs else ""  # all hold the same tables
     for name, opened in zip(_short_names(as_list(pack)), packs, strict=True):
-        model_id = loading.model_fingerprint(source, opened)
         wanted = "frequency" in (policies or ()) and _is_ladder(opened)
         stored = wanted or calibration.is_calibrated(opened, model_id)
         candidates.append(
             Candidate(name, opened, calibration.read_calibration(opened, model_id) if stored else None)
         )
 
-    tokenizer = loading.load_tokenizer(checkpoint, revision=revision)
+    tokenizer = loading.load_tokenizer(source)
     length = window_length(source, context, max_tokens)
     items = {"text": text_items(texts, tokenizer, length, max_tokens)} if texts else {}
     if known:
         items["facts"] = fact_items(known, tokenizer, prompt, length)
     originals = {matrix.name: original_table(matrix) for matrix in matrices}
-    model = loading.load_with_tables(
-        checkpoint, originals, dtype=dtype, device_map=device_map, revision=revision
-    )
+    model = loading.load_with_tables(source, originals, dtype=dtype, device_map=device_map)
     sweep = Sweep(bits_read, policies, recompute_gate)
     study = Study(model, matrices, originals, find_sites(model, originals), baselines, candidates, sweep)
     workloads = {name: Workload(found, vocabulary_size(source)) for name, found in items.items()}
@@ -113,6 +114,7 @@ def evaluate(
             "dtype": str(model.dtype).removeprefix("torch."),
             "recompute_gate": recompute_gate,
         },
+        "diagnostics": diagnose(model, next(iter(workloads.values())).timelines(model.device), row_updates),
         **study.run(workloads, known, progress),
     }
     if json_file:
@@ -140,6 +142,20 @@ def _replaced_tables(source: Checkpoint, packs: list[Pack]) -> list[Matrix]:
         if set(other) != set(packs[0]):
             raise GramletError(f"{packs[0].path} and {other.path} hold different tables: evaluate them apart")
     return find_tables(source, list(packs[0])) if packs else family_tables(source)
+
+
+def _row_updates(source: Checkpoint) -> dict[str, dict[str, int]]:
+    """`gramlet train` leaves them beside the model. Other trainers may use the same file name."""
+    from gramlet._training.folder import RECORD
+
+    if "format_version" not in source.config or RECORD not in source.store.files:
+        return {}
+    try:
+        return convert(
+            source.read_json(RECORD).get("row_updates", {}), dict[str, dict[str, int]], "row_updates"
+        )
+    except ValueError as error:
+        raise GramletError(f"the {RECORD} of {source} is damaged: {error}") from error
 
 
 def _is_ladder(pack: Pack) -> bool:
