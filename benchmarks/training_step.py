@@ -1,13 +1,16 @@
-"""What a training step pays for its tables: against frozen tables, and against tables a tenth the size.
+"""What a training step pays for its memory.
+
+The n-gram memories are timed against frozen tables and tables a tenth the size, and X-GRAM against no memory.
 
     python benchmarks/training_step.py TEXT...
 
-The three models take turns on the same batches of real text, so that a busy machine slows them alike.
+The models take turns on the same batches of real text, so that a busy machine slows them alike.
 """
 
 import argparse
 import dataclasses
 import json
+import operator
 import os
 import platform
 import statistics
@@ -18,6 +21,7 @@ from pathlib import Path
 import torch
 from tokenizers import Tokenizer
 
+from gramlet._checkpoints.xgram.config import PRESETS
 from gramlet._memory.checkpoint import write_json
 from gramlet._memory.decoder import Decoder
 from gramlet._training.corpus import Batches, write_tokens
@@ -27,6 +31,22 @@ from gramlet._training.tokenizer import train_tokenizer
 from gramlet._training.trainer import Trainer
 
 WARMUP_STEPS = 2
+
+
+def take_turns(trainers: dict[str, Trainer], batches: Batches) -> dict[str, list[float]]:
+    """CPU seconds of each step."""
+    seconds = {name: [] for name in trainers}
+    for step in range(next(iter(trainers.values())).steps):
+        for name, trainer in trainers.items():
+            started = time.process_time()
+            trainer.step(batches[step])
+            if step >= WARMUP_STEPS:
+                seconds[name].append(time.process_time() - started)
+    return seconds
+
+
+def quartiles(ours: list[float], theirs: list[float]) -> list[float]:
+    return [round(ratio, 3) for ratio in statistics.quantiles(map(operator.truediv, ours, theirs))]
 
 
 def compare(
@@ -40,25 +60,36 @@ def compare(
         for table in model.tables().values():
             table.requires_grad_(name != "frozen")
         trainers[name] = Trainer(model, variant, WARMUP_STEPS + steps)
-
-    seconds = {name: [] for name in trainers}
-    for step in range(WARMUP_STEPS + steps):
-        for name, trainer in trainers.items():
-            started = time.process_time()
-            trainer.step(batches[step])
-            if step >= WARMUP_STEPS:
-                seconds[name].append(time.process_time() - started)
-
-    tables = trainers["trained"].model.tables().values()
-    figures = {
+    seconds = take_turns(trainers, batches)
+    return {
         "memory": memory,
-        "table_values": sum(table.weight.numel() for table in tables),
+        "table_values": sum(table.weight.numel() for table in trainers["trained"].model.tables().values()),
         "step_cpu_seconds": round(statistics.median(seconds["trained"]), 3),
+        **{
+            f"against_{name}_quartiles": quartiles(seconds["trained"], seconds[name])
+            for name in ("frozen", "tenth")
+        },
     }
-    for name in ("frozen", "tenth"):
-        ratios = [ours / theirs for ours, theirs in zip(seconds["trained"], seconds[name], strict=True)]
-        figures[f"against_{name}_quartiles"] = [round(ratio, 3) for ratio in statistics.quantiles(ratios)]
-    return figures
+
+
+def compare_xgram(
+    settings: Settings, tokenizer: Tokenizer, eos: int, batches: Batches, steps: int
+) -> dict[str, object]:
+    trainers = {}
+    for name in ("none", *PRESETS):
+        config = dataclasses.replace(settings, xgram={"preset": name} if name in PRESETS else None).config(
+            "xgram", tokenizer, eos
+        )
+        torch.manual_seed(0)
+        model = Decoder(config if name in PRESETS else config | {"memory": "none"}, tokenizer)  # one backbone
+        if model.xgram:
+            model.xgram.route_by(batches.token_counts(config["vocab_size"]))
+        trainers[name] = Trainer(model, settings, WARMUP_STEPS + steps)
+    seconds = take_turns(trainers, batches)
+    return {
+        "step_cpu_seconds_without_memory": round(statistics.median(seconds["none"]), 3),
+        "against_none_quartiles": {preset: quartiles(seconds[preset], seconds["none"]) for preset in PRESETS},
+    }
 
 
 def main() -> None:
@@ -83,6 +114,8 @@ def main() -> None:
         for memory in ("engram", "qwen", "longcat"):
             families.append(compare(memory, settings, tokenizer, eos, batches, arguments.steps))
             print(json.dumps(families[-1]), flush=True)
+        xgram = compare_xgram(settings, tokenizer, eos, batches, arguments.steps)
+        print(json.dumps(xgram))
     results = {
         "machine": f"{platform.machine()}, {os.cpu_count()} cores",
         "torch": torch.__version__,
@@ -90,6 +123,7 @@ def main() -> None:
         "steps": arguments.steps,
         "settings": dataclasses.asdict(settings),
         "families": families,
+        "xgram": xgram,
     }
     arguments.results.parent.mkdir(parents=True, exist_ok=True)
     write_json(results, arguments.results)
