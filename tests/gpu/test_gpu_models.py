@@ -8,10 +8,13 @@ import pytest
 import torch
 from stock_models import save_model
 from tiny_models import TINY, WORDS, random_tokens, tiny_decoder, word_tokenizer
+from torch.overrides import TorchFunctionMode
 
 import gramlet
 from gramlet._memory.checkpoint import save_decoder
 from gramlet._memory.tables import TableEmbedding
+from gramlet._pack import placement
+from gramlet._pack.calibration import POLICIES
 
 TOKENS = random_tokens(2, 6)
 
@@ -88,3 +91,23 @@ def test_no_shape_and_no_branch_depends_on_a_score(policy, calibrated, device):
             replayed = read(ids, gate, hidden)
         graph.replay()
         assert torch.equal(replayed, expected)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_every_tensor_of_a_step_is_on_the_tables_device(policy, calibrated, monkeypatch):
+    """The meta device plays the GPU: it has no value to wait for, and a copy to it is easy to spot."""
+    monkeypatch.setattr(placement, "_gpu", lambda placements: torch.device("meta"))
+    model = gramlet.load_model(*calibrated("qwen"), "cuda", bits_read=1.5, policy=policy).to("meta")
+    refiner = next(module for module in model.modules() if isinstance(module, TableEmbedding)).refiner
+    with torch.device("meta"):
+        ids, gate, hidden = torch.zeros(2, 4, dtype=torch.int32), torch.ones(2, 4), torch.ones(2, 4, 8)
+    devices = set()
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            devices.update(argument.device.type for argument in arguments if torch.is_tensor(argument))
+            return function(*arguments, **options or {})
+
+    with Watch():
+        assert refiner.refine(ids, refiner.first_rows(ids), gate, hidden).shape == (2, 4, 64)
+    assert devices == {"meta"}

@@ -75,7 +75,7 @@ def test_loading_holds_a_few_blocks_besides_the_table(ladder, tmp_path, rng, mon
 
 def test_pinned_memory_is_asked_for_exactly_and_outlives_its_last_view(monkeypatch):
     """With the driver's three calls played by Python."""
-    held = {}
+    held, capturing = {}, False
 
     def allocate(address, size, flags):
         if size.value > 2**20:
@@ -91,13 +91,22 @@ def test_pinned_memory_is_asked_for_exactly_and_outlives_its_last_view(monkeypat
         cuGetErrorString=lambda status, reason: setattr(reason._obj, "value", b"out of memory"),
     )
     gc.collect()  # real allocations of other tests go back to the real driver
+    monkeypatch.setattr(pinned, "_unused", [])
     monkeypatch.setattr(pinned, "_driver", lambda: driver)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
     view = torch.from_numpy(pinned.allocate((1000, 66), None))[1:]
     gc.collect()
     assert {address: len(memory) for address, memory in held.items()} == {view.data_ptr() - 66: 66_000}
     del view
+    assert not held
+
+    capturing = True
+    pinned.allocate((1, 66), None)
+    assert len(held) == 1
+    capturing = False
+    pinned.allocate((1, 66), None)
     assert not held
     with pytest.raises(GramletError, match=r"cannot pin 66\.0 MB of host memory: out of memory"):
         pinned.allocate((10**6, 66), None)

@@ -68,10 +68,8 @@ def gather_rows(
     place = (start % GROUPS).to(tl.uint32) + tl.arange(0, BLOCK)[:, None].to(tl.uint32)
     at, group = (start // GROUPS).to(tl.uint32) + place // GROUPS, place % GROUPS
     wanted, line_length = at < count, tl.cast(columns, tl.uint32)
-    id_offset = (at // line_length).to(tl.int64) * line_stride + (at % line_length).to(
-        tl.int64
-    ) * column_stride
-    row = tl.load(ids + id_offset, wanted, other=-1).to(tl.int64)
+    line, in_line = (at // line_length).to(tl.int64), (at % line_length).to(tl.int64)
+    row = tl.load(ids + line * line_stride + in_line * column_stride, wanted, other=-1).to(tl.int64)
 
     begin = tl.load(directory + BEGIN)
     held = row - begin

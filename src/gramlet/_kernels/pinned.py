@@ -16,6 +16,8 @@ from gramlet._files import format_bytes
 DRIVER = "libcuda.so.1"
 PORTABLE, DEVICE_MAP = 1, 2  # every GPU sees the memory, and at the address that the host does
 
+_unused: list[tuple[ctypes.c_void_p, torch.device]] = []
+
 
 def allocate(shape: tuple[int, int], device: torch.device) -> np.ndarray:
     """An unfilled uint8 array. Its memory is freed with its last view."""
@@ -37,9 +39,13 @@ def allocate(shape: tuple[int, int], device: torch.device) -> np.ndarray:
 
 
 def _free(address: ctypes.c_void_p, device: torch.device) -> None:
-    with torch.cuda.device(device):
-        torch.cuda.synchronize()  # a kernel may still be reading
-        _driver().cuMemFreeHost(address)
+    """The collector may call this in a CUDA graph's capture. That forbids waiting, so the next call frees."""
+    _unused.append((address, device))
+    while _unused and not torch.cuda.is_current_stream_capturing():
+        address, device = _unused.pop()
+        with torch.cuda.device(device):
+            torch.cuda.synchronize()  # a kernel may still be reading
+            _driver().cuMemFreeHost(address)
 
 
 @cache
