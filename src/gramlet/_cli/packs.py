@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 import gramlet
 from gramlet._cli.display import format_duration, meter, print_table
+from gramlet._convert.fit import GPU_SHARE, HOST_SHARE
 from gramlet._files import format_bytes
 from gramlet._kernels.cpu import thread_count
 
@@ -36,11 +37,22 @@ def plan(
     tensor: Tensors = None,
     threads: Threads = None,
     revision: Revision = None,
+    gpus: Annotated[int | None, Option(help="How many GPUs will serve the model.  [default: 1]")] = None,
+    gpu_memory: Annotated[str | None, Option(help="Of each GPU, as in 80GB. Shows what fits.")] = None,
+    host_memory: Annotated[str | None, Option(help="The machine's RAM, as in 512GiB.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Estimate size, error and time for each format from a sample, and test how Gaussian the rows are."""
+    """Estimate size, error and time for each format from a sample, and show which fit a machine."""
     with meter("sampling"):
-        report = gramlet.plan(source, tensor=tensor, threads=threads, revision=revision)
+        report = gramlet.plan(
+            source,
+            tensor=tensor,
+            threads=threads,
+            revision=revision,
+            gpus=gpus,
+            gpu_memory=gpu_memory,
+            host_memory=host_memory,
+        )
     if as_json:
         print(json.dumps(report, indent=1))
         return
@@ -72,6 +84,8 @@ def plan(
         ),
     )
     _print_premises(report["tables"])
+    if "fit" in report:
+        _print_fit(report["fit"])
 
 
 def _print_premises(tables: list[dict[str, Any]]) -> None:
@@ -91,6 +105,46 @@ def _print_premises(tables: list[dict[str, Any]]) -> None:
         findings = premise["findings"] if premise else ["too few non-zero rows in the sample to tell"]
         for finding in findings or ["the assumption holds"]:
             print(f"{name}: {finding}")
+
+
+def _print_fit(fit: dict[str, Any]) -> None:
+    machine, options = fit["machine"], fit["options"]
+    print(
+        f"\nOn {machine['gpus']} x {format_bytes(machine['gpu_bytes'])} of GPU and "
+        f"{format_bytes(machine['host_bytes'])} of host memory, beside a backbone of "
+        f"{format_bytes(fit['backbone_bytes'])}. Weights may take {GPU_SHARE:.0%} of a GPU, and "
+        f"{HOST_SHARE:.0%} of the host."
+    )
+    print_table(
+        ("format", "placement", "fits", "on each GPU", "left there", "host", "frees"),
+        (
+            (
+                option["flags"] or "original",
+                _placement(option),
+                "yes" if option["fits"] else "no",
+                format_bytes(option["gpu_bytes"]),
+                format_bytes(option["gpu_free_bytes"]) if option["gpu_free_bytes"] > 0 else "",
+                format_bytes(option["host_bytes"]) if option["host_bytes"] else "",
+                _freed(option),
+            )
+            for option in options
+        ),
+    )
+    if fit["note"]:
+        print(fit["note"])
+    if not (suggested := [option for option in options if option["suggested"]]):
+        print("No pack fits this machine.")
+    for option in suggested:
+        print(f"\nFor {option['flags']} in {_placement(option)}:", *option["commands"], sep="\n  ")
+
+
+def _placement(option: dict[str, Any]) -> str:
+    return option["placement"] + (f" + {option['deeper']}" if option["deeper"] else "")
+
+
+def _freed(option: dict[str, Any]) -> str:
+    memory = "GPU" if option["placement"] == "cuda" else "host"
+    return f"{format_bytes(option['freed_bytes'])} of {memory}" if option["freed_bytes"] > 0 else ""
 
 
 def compress(

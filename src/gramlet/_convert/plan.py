@@ -13,7 +13,9 @@ from gramlet._codecs.catalogue import EFFORTS, Format
 from gramlet._codecs.program import Means
 from gramlet._convert.centring import choose_means
 from gramlet._convert.compress import record_bytes, source_tables
+from gramlet._convert.fit import Size, backbone_bytes, describe_machine, fit
 from gramlet._convert.premise import examine
+from gramlet._convert.recipe import Recipe
 from gramlet._convert.sampling import Sample, take_sample
 from gramlet._kernels import cpu
 from gramlet._pack.pack import Location
@@ -35,14 +37,22 @@ def plan(
     tensor: str | Sequence[str] | None = None,
     threads: int | None = None,
     revision: str | None = None,
+    gpus: int | None = None,
+    gpu_memory: Size | None = None,
+    host_memory: Size | None = None,
 ) -> dict[str, Any]:
     """Size, error and encoding time for each format, and how Gaussian the rows are, as plain data.
 
-    Reads up to 32 MB of each table and writes nothing. The arguments are those of `compress`.
+    Reads up to 32 MB of each table and writes nothing. The first arguments are those of `compress`.
+
+    With `gpu_memory`, that of each of `gpus`, and `host_memory`, the key "fit" says which formats and
+    placements fit that machine. A size is a number of GB, or a string such as "1.5TiB".
     """
+    machine = describe_machine(gpus, gpu_memory, host_memory)
     threads, isa = cpu.thread_count(threads), cpu.isa()
     checkpoint = Checkpoint(source, revision)
     matrices = source_tables(checkpoint, tensor)
+    backbone = backbone_bytes(checkpoint, matrices) if machine else 0  # may refuse, so before the sampling
     tables, totals = [], np.zeros((len(FORMATS), 4))
     for matrix in matrices:
         sample = take_sample(matrix)
@@ -76,7 +86,7 @@ def plan(
         }
         for format, (size, seconds, error, energy) in zip(FORMATS, totals.tolist(), strict=True)
     ]
-    return {
+    report: dict[str, Any] = {
         "source": checkpoint.store.location,
         "revision": checkpoint.store.revision,
         "source_bytes": sum(matrix.stored_bytes for matrix in matrices),
@@ -85,6 +95,11 @@ def plan(
         "tables": tables,
         "formats": formats,
     }
+    if machine:
+        named = [matrix.name for matrix in matrices if tensor]
+        recipe = Recipe(checkpoint, matrices, named, revision, machine.gpus)
+        report["fit"] = fit(machine, backbone, formats, report["source_bytes"], recipe)
+    return report
 
 
 def _trial(
