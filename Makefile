@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/isa/*)
 
-.PHONY: demo test lint bench study
+.PHONY: demo test lint bench study test-engines test-vllm test-sglang
 
 demo: .venv/installed
 	$(BIN)/gramlet demo
@@ -20,6 +20,18 @@ bench: .venv/installed
 
 study: .venv/installed
 	$(BIN)/python -m benchmarks.xgram $(ARGS)
+
+# The plug-ins inside the real engines, on a CPU. The engines' pins conflict, so each has an environment.
+test-engines: test-vllm test-sglang
+
+test-vllm test-sglang: test-%: .venv-%/installed
+	.venv-$*/bin/python -m engine_tests $* $(ARGS)
+
+.venv-%/installed: engine_tests/requirements/%.txt engine_tests/requirements/%-imports.txt pyproject.toml $(NATIVE)
+	test -d $(@D) || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --no-deps --requirement $<
+	$(@D)/bin/pip install --quiet --no-compile --no-warn-conflicts --requirement $(word 2,$^) pytest --editable .
+	touch $@
 
 # torch is pinned here, so that the figures can be repeated; the package itself takes any recent one.
 .venv/installed: pyproject.toml $(NATIVE)

@@ -1,0 +1,1 @@
+"""Packs in SGLang: CP, for DeepSeek and Qwen."""

@@ -1,0 +1,1 @@
+"""Packs in vLLM: CP and GateRQ, for DeepSeek and Qwen."""
