@@ -48,8 +48,10 @@ ARMS = {
     "xgram-57%-of-tokens": replace(xgram(), token_share=0.57),
     "xgram-2x": xgram("2x"),
     "xgram-4x": xgram("4x"),
-    "xgram-uniform-hash": xgram(vip_tokens=0, buckets=1),
-    "xgram-no-convolution": xgram(views={"v": [0, 0]}),
+    # A prime number of rows: with 4,096, tokens that lie 4,096 apart would share both of theirs.
+    "xgram-uniform-hash": xgram(vip_tokens=0, buckets=1, table_ratio=4093 / 8192),
+    # Without the normalised path its rows have another scale, so it is tuned apart.
+    "xgram-no-convolution": Arm("xgram-no-convolution", XGramConfig(views={"v": [0, 0]})),
     "xgram-flat-injection": xgram(views={"h": [3]}, depth_scale=False),
     "xgram-half-size": xgram(table_ratio=0.25),
     "xgram-double-size": xgram(table_ratio=1),

@@ -6,6 +6,8 @@ import random
 import socket
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,13 +15,16 @@ import torch
 from safetensors.torch import load_file
 from test_training_run import SENTENCES, TINY, interrupt_at
 
-from gramlet._memory.tables import trainable_table
-from gramlet._training.ranks import Ranks
+from gramlet._memory.tables import DRAWN_ROWS, trainable_table
+from gramlet._training.ranks import Ranks, _unused_part
 from gramlet._training.run import train
-from gramlet._training.sharding import DRAWN_ROWS, Shard, ShardedTable
+from gramlet._training.sharding import Shard, ShardedTable
 
 MEMORIES = ("xgram", "engram", "qwen", "longcat")
-CONFIG = TINY | {"xgram": {"preset": "2x", "vip_tokens": 4, "buckets": 4}, "even_row_norms": True}
+CONFIG = TINY | {"even_row_norms": True}
+CONFIGS = dict.fromkeys(MEMORIES, CONFIG) | {
+    "xgram": CONFIG | {"xgram": {"preset": "2x", "vip_tokens": 4, "buckets": 4}}
+}
 ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 WORKER = Path(__file__).with_name("rank_worker.py")
 
@@ -38,7 +43,7 @@ def on_ranks(size, corpus, runs, silent=()):
         WORKER,
         corpus,
         corpus.parent,
-        json.dumps([{"config": CONFIG} | r for r in runs]),
+        json.dumps([{"config": CONFIGS[r.get("memory", "engram")]} | r for r in runs]),
     ]
     ranks = [
         subprocess.Popen(command, env=ENVIRONMENT | meeting | {"RANK": str(rank)}, stdout=subprocess.PIPE)
@@ -62,7 +67,7 @@ def corpus(tmp_path_factory):
         "".join(json.dumps({"text": t}) + "\n" for t in random.Random(0).choices(SENTENCES, k=120))
     )
     for memory in MEMORIES:
-        train(path, path.parent / memory, memory=memory, config=CONFIG)
+        train(path, path.parent / memory, memory=memory, config=CONFIGS[memory])
     return path
 
 
@@ -82,7 +87,7 @@ def assert_same_run(folder, alone):
 def outcomes(corpus):
     """Three ranks, then two. Starting a process costs more than any of these runs."""
     with pytest.raises(KeyboardInterrupt):
-        options = {"memory": "xgram", "config": CONFIG, "checkpoint_seconds": 0}
+        options = {"memory": "xgram", "config": CONFIGS["xgram"], "checkpoint_seconds": 0}
         train(corpus, corpus.parent / "handed-on", **options, progress=interrupt_at(2))
     handed_on = {"name": "handed-on", "memory": "xgram", "checkpoint_seconds": 0}
     failing = {"memory": "engram", "checkpoint_seconds": 0, "stop_at": 3}
@@ -136,7 +141,7 @@ def test_every_rank_names_the_cause(run, message, outcomes):
 
 
 def test_torchrun_starts_the_command(corpus, tmp_path):
-    (tmp_path / "settings.json").write_text(json.dumps(CONFIG))
+    (tmp_path / "settings.json").write_text(json.dumps(CONFIGS["xgram"]))
     torchrun = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     options = ["--out", tmp_path / "out", "--memory", "xgram", "--config", tmp_path / "settings.json"]
     command = [
@@ -153,6 +158,23 @@ def test_torchrun_starts_the_command(corpus, tmp_path):
     finished = subprocess.run([*command, *options], env=ENVIRONMENT, capture_output=True, text=True)
     assert finished.stdout.count("final training loss") == 1, finished.stderr
     assert_same_run(tmp_path / "out", corpus.parent / "xgram")
+
+
+def test_ranks_meet_apart_from_those_of_an_earlier_attempt():
+    """torchrun keeps its store when it restarts the ranks. Whichever comes first, none may read the past."""
+    store = torch.distributed.HashStore()
+
+    def attempt(number, late_rank):
+        def run(rank):
+            time.sleep(0.2 * (rank == late_rank))
+            own = _unused_part(store, rank, 3, timeout_seconds=60)
+            own.set(f"address {rank}", str(number))
+            return [int(own.get(f"address {other}")) for other in range(3)]
+
+        with ThreadPoolExecutor(3) as pool:
+            return list(pool.map(run, range(3)))
+
+    assert [attempt(number, late_rank=number % 3) for number in range(4)] == [[[n] * 3] * 3 for n in range(4)]
 
 
 @pytest.mark.parametrize("rows", [2, 101, DRAWN_ROWS + 1, 2 * DRAWN_ROWS + 1])

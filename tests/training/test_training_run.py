@@ -164,6 +164,16 @@ def test_a_run_that_diverged_gives_its_folder_to_the_corrected_one(corpus, tmp_p
     assert math.isfinite(train(corpus, tmp_path / "out", config=TINY).loss)
 
 
+def test_a_run_that_failed_in_its_last_save_can_be_repeated(corpus, tmp_path, monkeypatch):
+    def fail(*_):
+        raise GramletError("another rank died")
+
+    with monkeypatch.context() as patch, pytest.raises(GramletError, match="rank died"):
+        patch.setattr("gramlet._training.sharding.describe_decoder", fail)
+        train(corpus, tmp_path / "out", config=TINY)
+    assert math.isfinite(train(corpus, tmp_path / "out", config=TINY).loss)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -180,6 +190,8 @@ def test_a_run_that_diverged_gives_its_folder_to_the_corrected_one(corpus, tmp_p
         ({"config": TINY | {"memory_layers": [-1]}}, "list of block numbers"),
         ({"config": TINY | {"memory_layers": [1]}, "memory": "longcat"}, "LongCat.*memory_layers"),
         ({"config": TINY | {"attention_heads": 3}}, "does not divide"),
+        ({"config": TINY | {"xgram": {"preset": "2x"}}}, "describe an X-GRAM, but the memory is 'engram'"),
+        ({"memory": "xgram"}, "the table is too small"),
         ({"texts": []}, "no text file"),
         ({"texts": "missing.txt"}, "missing.txt does not exist"),
     ],

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -68,7 +69,7 @@ def test_each_site_is_where_the_formulas_put_it(kind, site):
 def test_a_cache_that_the_model_made_can_be_copied_cropped_and_regrouped(model):
     past, new = tokens(3, 9), tokens(4, 3, seed=1)
     original = model(past, use_cache=True).cache
-    cache = copy.deepcopy(original)
+    cache = pickle.loads(pickle.dumps(copy.deepcopy(original)))
     model(tokens(3, 2, seed=2), cache=cache)
     cache.crop(-3)
     cache.batch_repeat_interleave(2)
@@ -128,6 +129,8 @@ def test_what_would_run_on_wrong_rows_is_refused(model):
     ids, stock = tokens(1, 4), base_model(model.config.model_type)
     with pytest.raises(gramlet.GramletError, match="filled without X-GRAM"):
         model(ids, cache=stock(ids, use_cache=True).cache)
+    with pytest.raises(gramlet.GramletError, match="without continuous batching"):
+        model(ids, cache=object())  # a paged cache is no transformers.Cache either
     with pytest.raises(gramlet.GramletError, match="needs input_ids"):
         model(inputs_embeds=torch.zeros(1, 4, 32))
     with pytest.raises(gramlet.GramletError, match="prepared mask"):

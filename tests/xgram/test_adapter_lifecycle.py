@@ -1,9 +1,11 @@
 """Attach, train with the stock Trainer, save, load and compress; and each way to get one of those wrong."""
 
+import dataclasses
 import json
 from collections import Counter
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -92,6 +94,34 @@ def test_weights_that_were_unfrozen_are_saved_too(saved, tmp_path):
     assert torch.equal(gramlet.load_model(tmp_path / "second")(IDS).logits, model(IDS).logits)
 
 
+def test_changes_that_an_adapter_would_lose_are_refused(tmp_path):
+    model = with_memory(base_model())
+    model.model.layers[1].mlp.up_proj.weight.mul_(1.1)
+    with pytest.raises(GramletError, match=r"layers\.1\.mlp\.up_proj\.weight was added or changed"):
+        model.save_pretrained(tmp_path)
+
+    model = with_memory(base_model())
+    stacked = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"]))
+    assert torch.equal(stacked.train()(IDS).logits, with_memory(base_model())(IDS).logits)  # peft froze it
+    with pytest.raises(GramletError, match=r"v_proj.* was added or changed"):
+        model.save_pretrained(tmp_path)
+    model.xgram.requires_grad_()
+    with pytest.raises(GramletError, match="cannot train together"):
+        stacked(IDS)
+
+    model = with_memory(base_model())
+    model.resize_token_embeddings(65, mean_resizing=False)
+    with pytest.raises(GramletError, match="resized after X-GRAM was added"):
+        model(IDS)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_state_of_other_settings_is_refused():
+    other = with_memory(base_model(), dataclasses.replace(CONFIG, aliases=2))
+    with pytest.raises(GramletError, match="the saved memory has aliases 2, and this one has 1"):
+        with_memory(base_model()).load_state_dict(other.state_dict())
+
+
 def test_an_adapter_compresses_attaches_and_evaluates(saved, tmp_path):
     exact, bare = gramlet.load_model(saved / "adapter")(IDS).logits, pretrained(saved)(IDS).logits
     pack = gramlet.compress(saved / "adapter", tmp_path / "pack", bits=4, effort="fast")
@@ -111,9 +141,9 @@ def test_an_adapter_compresses_attaches_and_evaluates(saved, tmp_path):
 @pytest.mark.parametrize(
     ("other", "message"),
     [
-        ({"seed": 1}, "they differ in block 0"),
+        ({"seed": 1}, "they differ in model.embed_tokens.weight"),
         ({"kind": "qwen3"}, "the architecture is qwen3, not llama"),
-        ({"vocab_size": 65}, "vocabulary is 65, not 64"),
+        ({"vocab_size": 65}, "it has 65 tokens, not 64"),
     ],
 )
 def test_another_base_model_is_refused_and_left_as_it_was(saved, other, message):
@@ -131,7 +161,7 @@ def test_another_base_model_is_refused_and_left_as_it_was(saved, other, message)
         (lambda config: config["base"].pop("shape"), "damaged: base lacks shape"),
         (lambda config: config["xgram"].update(table_ratio=1), r"as \[32\], but the model has \[64\]"),
         (lambda config: config["xgram"].update(layers=[0]), "layers.1.* but the model has None"),
-        (lambda config: config["xgram"].update(vip_tokens=3), "bucket sizes do not put 61 tokens"),
+        (lambda config: config["xgram"].update(vip_tokens=3), "has vip_tokens 2, and this one has 3"),
     ],
 )
 def test_a_damaged_adapter_is_refused(saved, tmp_path, change, message):
@@ -187,6 +217,7 @@ def test_bad_counts_are_named(saved, counts, message):
             CONFIG,
             "does not support the architecture 'gpt_neox'; it supports gemma",
         ),
+        (lambda: transformers.LlamaForSequenceClassification(base_model().config), CONFIG, "a LlamaForSeq"),
         (lambda: torch.nn.Linear(2, 2), CONFIG, "this is a Linear"),
         (lambda: with_memory(base_model()), CONFIG, "has an X-GRAM memory already"),
         (base_model, gramlet.XGramConfig(vip_tokens=10), "the table is too small"),

@@ -43,6 +43,8 @@ class Architecture:
     def config(self, memory: str, tokenizer: Tokenizer, eos: int) -> dict[str, Any]:
         """The contents of config.json."""
         check_family(memory)
+        if self.xgram and memory != "xgram":
+            raise GramletError(f"the settings describe an X-GRAM, but the memory is {memory!r}: choose xgram")
         streams = self.streams or (1 if memory in ("longcat", "xgram") else 4)
         config = {
             "model_type": MODEL_TYPE,

@@ -48,8 +48,8 @@ def claim(out: Path, inputs: dict[str, Any]) -> Iterator[None]:
         try:
             yield
         except GramletError:
-            # With no step saved there is nothing to resume, so let a corrected command have the folder.
-            if not (scratch / STATE).exists() and not (out / CONFIG).exists():
+            # With nothing saved there is nothing to resume, so let a corrected command have the folder.
+            if not (scratch / STATE).exists() and set(out.iterdir()) == {scratch, out / RECORD}:
                 (out / RECORD).unlink()
                 (scratch / TOKENS).unlink(missing_ok=True)
             raise

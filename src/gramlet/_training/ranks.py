@@ -1,6 +1,8 @@
 """The processes of one run, and all that they say to each other. A lone process says nothing."""
 
 import threading
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -15,7 +17,7 @@ from torch import Tensor
 from gramlet._errors import GramletError
 
 Result = TypeVar("Result")
-HEARTBEAT_SECONDS = 0.5
+HEARTBEAT_SECONDS, POLL_SECONDS = 0.5, 0.05
 LEAST_TIMEOUT_SECONDS, MOST_TIMEOUT_SECONDS = 2, 10**6
 
 
@@ -110,7 +112,9 @@ def join_ranks(on_gpus: bool, timeout_seconds: float) -> Iterator[Ranks]:
     own_world = not dist.is_initialized()
     try:
         if own_world:
-            dist.init_process_group(backend, timeout=timeout)
+            store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+            store = _unused_part(store, rank, size, timeout_seconds)
+            dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
         group: Any = None if own_world else dist.new_group(timeout=timeout, backend=backend)
     except (RuntimeError, ValueError) as error:
         raise GramletError(f"cannot join the other ranks; start them all with torchrun: {error}") from error
@@ -118,6 +122,25 @@ def join_ranks(on_gpus: bool, timeout_seconds: float) -> Iterator[Ranks]:
         yield Ranks(dist.get_rank(), dist.get_world_size(), group)
     finally:
         dist.destroy_process_group(group)
+
+
+def _unused_part(store: dist.Store, rank: int, size: int, timeout_seconds: float) -> dist.Store:
+    """torchrun's store outlives a restart, and still holds the addresses of the ranks that died.
+
+    So rank 0 picks a new prefix. The others ask for it under new names, to get no answer from the past.
+    """
+    name, deadline = uuid.uuid4().hex, time.monotonic() + timeout_seconds
+    if rank:
+        store.set(f"gramlet/question/{rank}", name)
+        name = store.get(f"gramlet/answer/{name}").decode()
+    store.add(f"{name}/told", 1)
+    while rank == 0 and store.add(f"{name}/told", 0) < size:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"some did not come within {timeout_seconds:g} seconds")
+        for other in range(1, size):
+            store.set(f"gramlet/answer/{store.get(f'gramlet/question/{other}').decode()}", name)
+        time.sleep(POLL_SECONDS)
+    return dist.PrefixStore(name, store)
 
 
 @contextmanager

@@ -20,10 +20,9 @@ from gramlet._memory.checkpoint import (
     write_tensors,
 )
 from gramlet._memory.decoder import Decoder
-from gramlet._memory.tables import INITIAL_ROW_RMS
+from gramlet._memory.tables import initial_rows
 from gramlet._training.ranks import Ranks
 
-DRAWN_ROWS = 2**14  # at a time
 STORED_TYPES = {torch.float32: "F32", torch.int64: "I64"}
 
 
@@ -36,7 +35,7 @@ class ShardedTable(nn.Module):
     def __init__(self, rows: int, width: int, ranks: Ranks) -> None:
         super().__init__()
         self.num_embeddings, self.owned, self._ranks = rows, ranks.share(rows), ranks
-        self.weight = nn.Parameter(_initial_rows(rows, width, self.owned))
+        self.weight = nn.Parameter(initial_rows(rows, width, self.owned))
 
     def forward(self, ids: Tensor) -> Tensor:
         ranks, ones = self._ranks, [1] * self._ranks.size
@@ -58,16 +57,6 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         return ctx.send_back(gradient), None, None, None
-
-
-def _initial_rows(rows: int, width: int, kept: range) -> Tensor:
-    """Draws the whole table a block at a time, so that the seed alone decides it, whatever the ranks."""
-    weight, starts = torch.empty(len(kept), width), range(0, max(1, rows - DRAWN_ROWS), DRAWN_ROWS)
-    for start, stop in pairwise([*starts, rows]):  # the last block takes the remainder
-        block = torch.empty(stop - start, width).normal_(std=INITIAL_ROW_RMS)
-        if (first := max(start, kept.start)) < (end := min(stop, kept.stop)):
-            weight[first - kept.start : end - kept.start] = block[first - start : end - start]
-    return weight
 
 
 class Shard(NamedTuple):

@@ -64,6 +64,7 @@ class XGramConfig:
             self._require(type(getattr(self, name)) is bool, name, "true or false")
         if self.layers is not None:
             self._require(_are_integers(self.layers, math.inf), "layers", "a list of block numbers, from 0")
+            object.__setattr__(self, "layers", tuple(self.layers))
         if self.views is not None:
             self._require(isinstance(self.views, Mapping) and bool(self.views), "views", "like {'v': [3, 5]}")
             for site, kernels in self.views.items():
@@ -73,6 +74,7 @@ class XGramConfig:
                 self._require(
                     fits, "views", f"lists of up to {MAX_VIEWS} kernel sizes from 0 to {MAX_KERNEL}"
                 )
+            object.__setattr__(self, "views", {site: tuple(kernels) for site, kernels in self.views.items()})
 
     def _require(self, fits: bool, name: str, needed: str) -> None:
         if not fits:

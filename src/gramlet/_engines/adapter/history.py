@@ -4,6 +4,7 @@ from functools import cache
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
 from gramlet._errors import GramletError
@@ -27,6 +28,13 @@ class _CarriesTokens:
         super().batch_repeat_interleave(repeats)  # type: ignore[misc]
         self.past_tokens.reorder_cache(torch.arange(self.past_tokens.sequences).repeat_interleave(repeats))
 
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return _empty, type(self).__bases__[1:], vars(self)  # pickle could not find this class by its name
+
+
+def _empty(kind: Any) -> Any:
+    return object.__new__(_carrying(kind))
+
 
 @cache
 def _carrying(kind: type) -> type:
@@ -41,6 +49,11 @@ def keep_tokens(model_cache: Any, tokens: Cache) -> None:
 
 def past_tokens(model_cache: Any) -> Cache:
     """Those whose keys and values the cache holds."""
+    if not isinstance(model_cache, transformers.Cache | None):
+        raise GramletError(
+            f"X-GRAM cannot follow tokens through a {type(model_cache).__name__}: use generate, "
+            "without continuous batching"
+        )
     length = 0 if model_cache is None else int(model_cache.get_seq_length())
     if not length:
         return Cache()

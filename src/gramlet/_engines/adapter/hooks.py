@@ -5,6 +5,7 @@ and gradient checkpointing, which replays a block with the same arguments, finds
 """
 
 import inspect
+import json
 import threading
 from collections.abc import Iterable
 from functools import partial
@@ -14,7 +15,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from gramlet._checkpoints.xgram.config import XGramConfig
+from gramlet._checkpoints.xgram.config import XGramConfig, parse_config, spelled_out
 from gramlet._engines.adapter.history import keep_tokens, past_tokens
 from gramlet._engines.adapter.layouts import blocks_of, layout_of
 from gramlet._errors import GramletError
@@ -34,11 +35,24 @@ class Pass(NamedTuple):
     tokens: Cache
 
 
+class AdapterMemory(XGram):
+    """Its state holds its settings too: Trainer resumes from the state alone, and would miss a change."""
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(list(json.dumps(self.settings).encode()), dtype=torch.uint8)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        saved = spelled_out(parse_config(json.loads(bytes(state.tolist()))), self.shape.blocks)
+        for name, value in self.settings.items():
+            if saved[name] != value and name != "preset":
+                raise GramletError(f"the saved memory has {name} {saved[name]}, and this one has {value}")
+
+
 def new_memory(model: Any, config: XGramConfig, shape: Shape, new_table: NewTable = trainable_table) -> XGram:
     """One that adds nothing yet. It is in float32, whatever the model's type."""
     if hasattr(model, "xgram"):
         raise GramletError("this model has an X-GRAM memory already")
-    memory = XGram(config, shape, new_table)
+    memory = AdapterMemory(config, shape, new_table)
     for *_, view in memory.views():
         nn.init.zeros_(view.strength)
         cast(nn.Embedding, view.table).sparse = False  # stock optimisers and clipping take dense gradients
@@ -53,7 +67,7 @@ def connect(model: Any, memory: XGram) -> None:
     for name, device in devices.items():
         memory.layers[name].to(device)
     model.xgram = memory.train(model.training)
-    model.base_model.register_forward_pre_hook(partial(_begin_pass, memory), with_kwargs=True)
+    model.base_model.register_forward_pre_hook(partial(_begin_pass, model), with_kwargs=True)
     widths = {site: shape.width(site) for site in "kvo"} | {"q": shape.query_heads * shape.head_size}
     for index, block in enumerate(blocks):
         attention = block.get_submodule(layout.attention)
@@ -65,7 +79,9 @@ def connect(model: Any, memory: XGram) -> None:
             attention.get_submodule(name).register_forward_hook(inject)
 
 
-def _begin_pass(memory: XGram, base: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Call:
+def _begin_pass(model: Any, base: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Call:
+    memory = model.xgram
+    _check_unchanged(model)
     given = dict(zip(inspect.signature(base.forward).parameters, arguments, strict=False)) | options
     ids, mask, positions = (given.get(name) for name in ("input_ids", "attention_mask", "position_ids"))
     if ids is None:
@@ -75,10 +91,24 @@ def _begin_pass(memory: XGram, base: nn.Module, arguments: tuple[Any, ...], opti
             "X-GRAM finds padding in an attention_mask of shape [batch, tokens]. It cannot read a prepared "
             "mask, such as generate makes for a static cache"
         )
-    tokens = past_tokens(_cache_among(given.values()))
+    tokens = past_tokens(given.get("cache", given.get("past_key_values")))
     timeline = Timeline(ids, memory.shape.vocabulary, mask, positions, tokens, any_positions=True)
     timeline.commit()  # should the pass fail, the model's cache stays shorter, and crops the tokens again
     return arguments, options | {PASS: Pass(memory(timeline), tokens)}
+
+
+def _check_unchanged(model: Any) -> None:
+    if model.get_input_embeddings().num_embeddings != model.xgram.shape.vocabulary:
+        raise GramletError("the embeddings were resized after X-GRAM was added: resize them first")
+    if (
+        model.training
+        and hasattr(model, "peft_config")
+        and any(p.requires_grad for p in model.xgram.parameters())
+    ):
+        raise GramletError(
+            "X-GRAM and a peft adapter cannot train together, since each would save itself alone. "
+            "Train one, save it, and then train the other"
+        )
 
 
 def _enter_block(index: int, block: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Call:

@@ -24,9 +24,9 @@ LAYOUTS = dict.fromkeys(LIKE_LLAMA.split(), LLAMA) | {
 
 
 def layout_of(model: Any) -> Layout:
-    if not isinstance(model, PreTrainedModel) or model.base_model is model:
+    if not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:
         raise GramletError(
-            f"X-GRAM attaches to a transformers model with a head, as AutoModelForCausalLM loads it, "
+            f"X-GRAM attaches to a language model of transformers, as AutoModelForCausalLM loads it, "
             f"and this is a {type(model).__name__}"
         )
     if model.config.model_type not in LAYOUTS:

@@ -19,7 +19,7 @@ from gramlet._checkpoints.config import Config
 from gramlet._checkpoints.xgram import ADAPTER_TYPE
 from gramlet._checkpoints.xgram.config import parse_config
 from gramlet._engines.adapter.hooks import connect, new_memory
-from gramlet._engines.adapter.layouts import blocks_of, shape_of
+from gramlet._engines.adapter.layouts import shape_of
 from gramlet._errors import GramletError
 from gramlet._memory.checkpoint import CONFIG, WEIGHTS, read_json, write_json, write_tensors
 from gramlet._memory.tables import Table, TableEmbedding, unallocated_table
@@ -28,7 +28,8 @@ from gramlet._pack.schema import convert
 
 FORMAT_VERSION = 1
 PREFIX = "xgram."
-SAMPLED_VALUES = 16  # of each weight
+SETTINGS = f"{PREFIX}_extra_state"  # JSON, of any length
+SAMPLED_VALUES = 8  # of each weight
 ROUNDING = 2**-7  # relative: the base may be loaded in any type down to bfloat16
 PLAIN_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
@@ -40,7 +41,7 @@ class Base:
     name: str
     architecture: str
     shape: Shape
-    samples: dict[str, tuple[float, ...]]  # of its weights, by name and shape
+    samples: dict[str, tuple[float, ...]]  # of its weights, by name
 
 
 def install(model: Any, memory: XGram, base: Base | None = None) -> Any:
@@ -74,10 +75,16 @@ def _save(
         raise GramletError(
             f"{folder} holds a model, which the adapter would overwrite: choose another folder"
         )
-    if not is_main_process:
-        return
     unfrozen = own_names & {name for name, weight in model.named_parameters() if weight.requires_grad}
     state = model.state_dict() if state_dict is None else state_dict
+    added = [name for name in model.state_dict() if name not in own_names and not name.startswith(PREFIX)]
+    if lost := added or [name for name in _changed_weights(base, model) if name not in unfrozen]:
+        raise GramletError(
+            f"{lost[0]} was added or changed after X-GRAM was, and the adapter would leave it out. "
+            "It keeps the base model's own weights while they require gradients, and no others"
+        )
+    if not model.should_save_on_this_rank(is_main_process):
+        return
     kept = {name: t.contiguous() for name, t in state.items() if name.startswith(PREFIX) or name in unfrozen}
     folder.mkdir(parents=True, exist_ok=True)
     write_tensors(kept, folder / WEIGHTS)
@@ -140,7 +147,8 @@ def _read_weights(
         with safe_open(path, framework="pt") as file:
             names = {*file.keys(), *needed}.difference(skipped)
             for name in sorted(names):
-                if (found := file.get_slice(name).get_shape()) != shapes.get(name):
+                found = file.get_slice(name).get_shape()
+                if found != shapes.get(name) and name != SETTINGS:
                     raise GramletError(f"{path} has {name} as {found}, but the model has {shapes.get(name)}")
             return {name: file.get_tensor(name).clone() for name in names}  # copies, which outlive the file
     except (OSError, SafetensorError) as error:
@@ -153,27 +161,36 @@ def _lasting_name(model: Any) -> str:
 
 
 def _samples(model: Any) -> dict[str, tuple[float, ...]]:
-    """Of the first, middle and last blocks. Quantised weights are left out, but their norms still tell."""
-    blocks, samples = blocks_of(model), {}
-    for index in {0, len(blocks) // 2, len(blocks) - 1}:
-        for name, weight in blocks[index].named_parameters(prefix=str(index)):
-            if weight.dtype in PLAIN_TYPES and not weight.is_meta:
-                spread = weight.detach().flatten()[:: max(1, weight.numel() // SAMPLED_VALUES) | 1]
-                samples[f"{name} {list(weight.shape)}"] = tuple(spread[:SAMPLED_VALUES].tolist())
+    """Of each weight, from its first value to its last. Quantised ones are left out; the norms still tell."""
+    samples = {}
+    for name, weight in model.named_parameters():
+        if weight.dtype in PLAIN_TYPES and weight.numel() and not (weight.is_meta or name.startswith(PREFIX)):
+            places = [(weight.numel() - 1) * step // (SAMPLED_VALUES - 1) for step in range(SAMPLED_VALUES)]
+            samples[name] = tuple(weight.detach().flatten()[places].tolist())
     return samples
 
 
+def _changed_weights(base: Base, model: Any) -> list[str]:
+    close = partial(math.isclose, rel_tol=ROUNDING, abs_tol=1e-7)
+    return [
+        name
+        for name, values in _samples(model).items()
+        if not all(map(close, values, base.samples.get(name, values)))
+    ]
+
+
 def _difference(base: Base, model: Any) -> str | None:
-    shape, samples = shape_of(model), _samples(model)
+    shape = shape_of(model)
     if model.config.model_type != base.architecture:
         return f"the architecture is {model.config.model_type}, not {base.architecture}"
+    if shape.vocabulary != base.shape.vocabulary:
+        return (
+            f"it has {shape.vocabulary:,} tokens, not {base.shape.vocabulary:,}. "
+            "If the base was resized for training, pass that same model as `base`"
+        )
     for field, needed in vars(base.shape).items():
         if getattr(shape, field) != needed and field != "end_tokens":  # users change those for chat templates
             return f"{field} is {getattr(shape, field):,}, not {needed:,}"
-    if not (shared := sorted(samples.keys() & base.samples.keys())):
+    if not _samples(model).keys() & base.samples.keys():
         return "they have no weight in common"
-    close = partial(math.isclose, rel_tol=ROUNDING, abs_tol=1e-7)
-    return next(
-        (f"they differ in block {n}" for n in shared if not all(map(close, samples[n], base.samples[n]))),
-        None,
-    )
+    return next((f"they differ in {name}" for name in _changed_weights(base, model)), None)
