@@ -189,9 +189,10 @@ def _check_loaded(source: tensors.Checkpoint, report: Mapping[str, Any]) -> None
 
 
 def _refuse_unknown(source: tensors.Checkpoint, what: str) -> NoReturn:
+    served = ". vLLM and SGLang serve DeepSeek on a pack, and gramlet-vllm-calibrate calibrates it"
     raise GramletError(
         f"{source} has the {what}, which is unknown to transformers {transformers.__version__}; "
-        "gramlet runs no code from a checkpoint"
+        f"gramlet runs no code from a checkpoint{served if setting(source.config, 'engram_layer_ids') else ''}"
     )
 
 
