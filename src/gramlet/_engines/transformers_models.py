@@ -189,10 +189,11 @@ def _check_loaded(source: tensors.Checkpoint, report: Mapping[str, Any]) -> None
 
 
 def _refuse_unknown(source: tensors.Checkpoint, what: str) -> NoReturn:
-    served = ". vLLM and SGLang serve DeepSeek on a pack, and gramlet-vllm-calibrate calibrates it"
+    advice = ". vLLM and SGLang serve DeepSeek on a pack, and gramlet-vllm-calibrate calibrates it"
+    is_deepseek = setting(source.config, "engram_layer_ids") is not None
     raise GramletError(
         f"{source} has the {what}, which is unknown to transformers {transformers.__version__}; "
-        f"gramlet runs no code from a checkpoint{served if setting(source.config, 'engram_layer_ids') else ''}"
+        f"gramlet runs no code from a checkpoint{advice if is_deepseek else ''}"
     )
 
 
