@@ -27,6 +27,7 @@ def main() -> None:
     parser.add_argument("--size", choices=SIZES, default="full")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     parser.add_argument("--results", type=Path, help="by default, results/xgram-SIZE.json")
+    parser.add_argument("--so-far", action="store_true", help="start no run, and summarise the finished ones")
     arguments = parser.parse_args()
 
     study = Study(arguments.folder, arguments.size)
@@ -40,6 +41,7 @@ def main() -> None:
             (name, seed): pool.submit(study.run, name, seed, tuning[arm.method].result()["rates"])
             for seed in SEEDS
             for name, arm in ARMS.items()
+            if not arguments.so_far or study.has_finished(name, seed)
         }
         examined = {}
         for (name, seed), run in runs.items():

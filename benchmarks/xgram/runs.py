@@ -86,6 +86,9 @@ class Study:
             f"{arm}-{seed}", lambda: self._fit(arm, seed, rates, ARMS[arm].token_share, "test")
         )
 
+    def has_finished(self, arm: str, seed: int) -> bool:
+        return (self.folder / f"{arm}-{seed}.json").exists()
+
     def _fit(self, arm: str, seed: int, rates: Rates, share: float, split: str) -> dict[str, Any]:
         started, trainer, batches = time.process_time(), *self.trainer(arm, seed, rates, share)
         for step in range(trainer.steps):

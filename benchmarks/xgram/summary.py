@@ -16,8 +16,16 @@ ByRun = dict[tuple[str, int], dict[str, Any]]
 
 
 def summarise(inputs: dict[str, Any], tuning: dict[str, Any], runs: ByRun, examined: ByRun) -> dict[str, Any]:
-    losses = {arm: np.array([runs[arm, seed]["loss"] for seed in SEEDS]) for arm in ARMS}
-    compressed = np.array([examined["xgram", seed]["loss_at_2_bits"] for seed in SEEDS])
+    seeds = {arm: own for arm in ARMS if (own := [seed for seed in SEEDS if (arm, seed) in runs])}
+
+    def losses(arm: str, like: str) -> np.ndarray:
+        """Of `arm`, on the seeds that `like` has."""
+        if missing := set(seeds.get(like, SEEDS[:1])) - set(seeds.get(arm, ())):
+            raise SystemExit(f"too early to summarise: {arm} has not finished seed {min(missing)}")
+        return np.array([runs[arm, seed]["loss"] for seed in seeds[like]])
+
+    exact, without = losses("xgram", "xgram"), losses("none", "xgram")
+    compressed = np.array([examined["xgram", seed]["loss_at_2_bits"] for seed in seeds["xgram"]])
     return {
         **inputs,
         "torch": torch.__version__,
@@ -26,20 +34,22 @@ def summarise(inputs: dict[str, Any], tuning: dict[str, Any], runs: ByRun, exami
         "cpu_seconds_of_runs": sum(run["cpu_seconds"] for run in runs.values()),
         "arms": {
             arm: {
-                "tokens": runs[arm, 0]["tokens"],
-                "table_values": runs[arm, 0]["table_values"],
-                "losses": own.tolist(),
-                "loss": ratio(own),
-                "against_none": ratio(own - losses["none"]),
-                "against_xgram": ratio(own - losses["xgram"]),
+                "tokens": runs[arm, own[0]]["tokens"],
+                "table_values": runs[arm, own[0]]["table_values"],
+                "seeds": own,
+                "losses": losses(arm, arm).tolist(),
+                "loss": ratio(losses(arm, arm)),
+                "against_none": ratio(losses(arm, arm) - losses("none", arm)),
+                "against_xgram": ratio(losses(arm, arm) - losses("xgram", arm)),
             }
-            for arm, own in losses.items()
+            for arm, own in seeds.items()
         },
         "losses_at_2_bits": compressed.tolist(),
-        "gain_kept_at_2_bits": ratio(losses["none"] - compressed, losses["none"] - losses["xgram"]),
+        "gain_kept_at_2_bits": ratio(without - compressed, without - exact),
         "diagnostics": {
-            arm: _pooled([site for seed in SEEDS for site in examined[arm, seed]["sites"]])
-            for arm in EXAMINED
+            arm: _pooled([site for seed in own for site in examined[arm, seed]["sites"]])
+            for arm, own in seeds.items()
+            if arm in EXAMINED
         },
     }
 
@@ -54,11 +64,16 @@ def _pooled(sites: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def as_markdown(results: dict[str, Any]) -> str:
-    lines = ["| arm | table values | loss | against no memory | against X-GRAM 1x |", "|---" * 5 + "|"]
+    lines = [
+        "| arm | seeds | table values | loss | against no memory | against X-GRAM 1x |",
+        "|---" * 6 + "|",
+    ]
     for arm, own in results["arms"].items():
         cells = [interval(own["loss"], 1, ".3f")]
         cells += [interval(own[key], 1, "+.3f") for key in ("against_none", "against_xgram")]
-        lines.append(f"| {arm} | {own['table_values'] / 1e6:.1f} M | {' | '.join(cells)} |")
+        lines.append(
+            f"| {arm} | {len(own['seeds'])} | {own['table_values'] / 1e6:.1f} M | {' | '.join(cells)} |"
+        )
     lines += ["", f"Gain kept at 2 bits, %: {interval(results['gain_kept_at_2_bits'], 100, '.1f')}", ""]
     lines += ["| arm | rows with 0 to 10 updates | with over 100 | colliding lookups | cosine | CKA |"]
     lines += ["|---" * 6 + "|"]
