@@ -15,7 +15,8 @@ from gramlet._evaluation.workloads import Workload
 from gramlet._memory.refinement import Site, frequency_scores
 from gramlet._pack.calibration import POLICIES, QUANTILES, Calibration, RowCounts
 
-NO_COUNTS = np.zeros(1, np.int64), np.zeros(1, np.int64)
+NO_COUNTS = np.zeros(1, np.int64), np.zeros(1, np.int64)  # only the frequency policy reads them
+UNCOUNTED_POLICIES = ("damage", "gate", "random")
 
 
 class Observer:
@@ -38,7 +39,7 @@ class Observer:
         notes = {"ids": ids.flatten()}
         if gate is not None:
             notes["gates"] = gate.flatten(0, -2).float()
-        for policy in ("damage", "gate", "random") if self._ladder else ():
+        for policy in UNCOUNTED_POLICIES if self._ladder else ():
             notes[policy] = self._site.score(policy, ids, rows, gate, hidden, NO_COUNTS).flatten()
         for name, values in notes.items():
             self._notes[name].append(values.cpu().numpy().copy())

@@ -16,14 +16,12 @@ from torch.linalg import vector_norm
 from vllm.distributed import tensor_model_parallel_all_gather
 from vllm.models.common.ops.sequence_parallel import sp_shard
 
+from gramlet._evaluation.observation import NO_COUNTS, UNCOUNTED_POLICIES
 from gramlet._memory.gated import SMALLEST_SCORE
 from gramlet._memory.refinement import Site
 from gramlet._memory.tables import TableEmbedding
 from gramlet._pack.table import Table
 from gramlet._plugins.vllm.settings import Serving
-
-NO_COUNTS = np.zeros(1, np.int64), np.zeros(1, np.int64)  # only the frequency policy reads them
-RECORDED_POLICIES = ("damage", "gate", "random")
 
 
 class GatedLayer(ABC):
@@ -77,6 +75,6 @@ class GatedLayer(ABC):
             return tensor_model_parallel_all_gather(own, dim=0)[: len(ids)]
 
         if self.notes is not None:
-            seen = {"ids": ids.long(), **{policy: score(policy) for policy in RECORDED_POLICIES}}
+            seen = {"ids": ids.long(), **{policy: score(policy) for policy in UNCOUNTED_POLICIES}}
             self.notes.append({name: values.cpu().numpy().copy() for name, values in seen.items()})
         return torch.bucketize(score(self._serving.policy), self._thresholds, out_int32=True).add_(1)
