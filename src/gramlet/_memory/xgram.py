@@ -95,7 +95,7 @@ class _ShortConv(torch.autograd.Function):
     """out[f, p] = Σ over ages of filters[age, f] * states[window[age, p]], channel by channel.
 
     Reading through `window` settles padding, packing and caching at once. Autograd would keep every age's
-    gathered states; gathering them again is faster, and keeps only those of the distinct tokens.
+    gathered states; this keeps only those of the distinct tokens, and sums the gradient by token.
     """
 
     @staticmethod
