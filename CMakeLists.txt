@@ -10,7 +10,7 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/isa/*.cpp)
-nanobind_add_module(_native NOMINSIZE ${sources})
+nanobind_add_module(_native NOMINSIZE NB_DOMAIN gramlet ${sources})
 target_compile_features(_native PRIVATE cxx_std_20)
 target_link_libraries(_native PRIVATE Threads::Threads)
 # A fused multiply-add would round differently on the CPUs that have one.

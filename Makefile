@@ -2,13 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/isa/*)
 
-.PHONY: demo test lint bench study test-engines test-vllm test-sglang
+.PHONY: demo test test-quick lint bench study test-engines test-vllm test-sglang
 
 demo: .venv/installed
 	$(BIN)/gramlet demo
 
+# A process for each core, so none needs threads of its own.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --dist worksteal
+CORE := $(addprefix tests/,codecs kernels pack sources families compress plan text memory cli test_files.py test_layout.py)
+
 test: lint
-	$(BIN)/pytest -q
+	$(PYTEST)
+
+test-quick: .venv/installed
+	$(PYTEST) $(CORE) -m "not slow" -k "not test_gpu"
 
 lint: .venv/installed
 	$(BIN)/ruff check
@@ -16,10 +23,10 @@ lint: .venv/installed
 	$(BIN)/mypy
 
 bench: .venv/installed
-	$(BIN)/python -m benchmarks.codec
+	$(BIN)/python -m benchmarks.codecs
 
 study: .venv/installed
-	$(BIN)/python -m benchmarks.xgram $(ARGS)
+	$(BIN)/python -m benchmarks.training.xgram $(ARGS)
 
 # The plug-ins inside the real engines, on a CPU. The engines' pins conflict, so each has an environment.
 test-engines: test-vllm test-sglang

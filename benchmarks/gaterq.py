@@ -17,12 +17,12 @@ import numpy as np
 import torch
 
 import gramlet
+from benchmarks import RESULTS
 from gramlet._evaluation.statistics import Estimate, ratio
 from gramlet._evaluation.summary import interval
-from gramlet._pack.calibration import POLICIES
+from gramlet._gaterq.calibration import POLICIES
 from gramlet._training import testbed
 
-RESULTS = Path(__file__).parent / "results" / "gaterq.json"
 CITIES = 40_000
 ROWS_PER_HEAD = {"engram": 8000, "qwen": 50_000}  # full enough that level 1 alone loses over 2 points
 SEEDS = {"free": 3, "even": 1}
@@ -168,7 +168,7 @@ def main() -> None:
             results[label] = summarise(runs)
             show(label, results[label])
     rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.5g}"))
-    RESULTS.write_text(json.dumps(rounded) + "\n")
+    (RESULTS / "gaterq.json").write_text(json.dumps(rounded) + "\n")
 
 
 if __name__ == "__main__":

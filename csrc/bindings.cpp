@@ -6,6 +6,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <unistd.h>
+
 #include "table.h"
 
 namespace nb = nanobind;
@@ -18,6 +20,24 @@ using Matrix = nb::ndarray<T, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
 using Parts = std::vector<Matrix<const uint8_t>>;
 using TierArrays = std::tuple<Parts, int64_t, bool>;  // parts, their first row, and whether they are mapped
+
+// Once Python is shutting down, it ends any thread that asks for the GIL by unwinding its stack, which aborts
+// the process at the first noexcept frame. Such a thread waits here for the exit, as from Python 3.14 on.
+[[gnu::noinline]] void take_gil(PyThreadState* thread) {
+  struct Brake {
+    bool unwinding = true;
+    ~Brake() {
+      while (unwinding) pause();
+    }
+  } brake;
+  PyEval_RestoreThread(thread);
+  brake.unwinding = false;
+}
+
+struct WithoutGil {
+  PyThreadState* const thread = PyEval_SaveThread();
+  ~WithoutGil() { take_gil(thread); }
+};
 
 // Arrays come as addresses: converting two torch tensors costs more than decoding a token's rows.
 Integers integers(uintptr_t address, bool wide) { return {reinterpret_cast<const void*>(address), wide}; }
@@ -73,14 +93,15 @@ void encode_matrix(const std::string& isa, const Codec& codec, const Search& sea
   require(records.size() == count * codec.levels * codec.record_bytes(), "records have the wrong shape");
   require(squares.size() == count * (1 + codec.levels), "squares have the wrong shape");
   EncodeJob job{codec, search, means, rows.data(), first_row, int64_t(count), records.data(), squares.data()};
-  nb::gil_scoped_release unlocked;
+  WithoutGil unlocked;
   encode(backend_named(isa), job, threads);
 }
 
 }  // namespace
 
 NB_MODULE(_native, module) {
-  using unlocked = nb::call_guard<nb::gil_scoped_release>;
+  using unlocked = nb::call_guard<WithoutGil>;
+  nb::set_leak_warnings(false);  // a table that is still held at exit is no leak
   nb::exception<ReadFault>(module, "ReadFault");
   nb::class_<Codec>(module, "Codec")
       .def(nb::init<int, int, int, uint16_t, uint16_t, Codec::Alphabet, const std::vector<int>&>());

@@ -42,7 +42,7 @@ def main() -> None:
         os.environ.pop(name, None)
     from engine_tests import toys
 
-    tests = Path(__file__).parent / f"{given.engine}_tests"
+    tests = Path(__file__).parent / given.engine
     with tempfile.TemporaryDirectory() as scratch:
         toys.write_all(Path(scratch))
         for ranks in given.ranks:

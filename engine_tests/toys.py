@@ -16,21 +16,21 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
 
 import gramlet
-from gramlet._checkpoints.deepseek import layer_hash
-from gramlet._convert.attach import open_model
-from gramlet._engines.loading import model_fingerprint
-from gramlet._memory.engram import EngramMemory
-from gramlet._memory.ple import PleMemory
-from gramlet._memory.refinement import decoder_sites
-from gramlet._memory.tables import TableEmbedding
-from gramlet._memory.timeline import Timeline
-from gramlet._pack.calibration import (
+from gramlet._attach.backbone import Backbone
+from gramlet._families.deepseek import layer_hash
+from gramlet._gaterq.calibration import (
     QUANTILES,
     Calibration,
     ladder_errors,
     read_calibration,
     write_calibration,
 )
+from gramlet._gaterq.sites import memory_sites
+from gramlet._memory.deepseek import EngramMemory
+from gramlet._memory.qwen import PleMemory
+from gramlet._memory.tables import TableEmbedding
+from gramlet._memory.timeline import Timeline
+from gramlet._sources.models import open_model
 
 VOCABULARY, HIDDEN, STREAMS, LEVELS = 96, 128, 4, 3
 END, IMAGE = 1, 95
@@ -128,12 +128,12 @@ class Toy:
         )
         ids = memory.row_ids(times)
         rows, hidden = memory.table.read(ids, level=1), hidden.view(*ids.shape[:2], STREAMS, HIDDEN)
-        (site,) = decoder_sites(memory)
+        (site,) = memory_sites(memory)
         return site.score(policy, ids, rows, memory.gate(memory.keys(rows), hidden, times), hidden, NO_COUNTS)
 
     def calibration(self, folder):
         pack = gramlet.open(folder / "pack")
-        return read_calibration(pack, model_fingerprint(open_model(folder), pack))
+        return read_calibration(pack, Backbone(open_model(folder), pack).fingerprint())
 
     def thresholds(self, policy, bits_read):
         errors = ladder_errors(gramlet.open(self.folder("ladder") / "pack"))
@@ -270,7 +270,7 @@ def _calibrate(toy):
     }
     for kind in ("ladder", "fp8"):
         pack = gramlet.open(toy.folder(kind) / "pack")
-        model = model_fingerprint(open_model(toy.folder(kind)), pack)
+        model = Backbone(open_model(toy.folder(kind)), pack).fingerprint()
         write_calibration(pack, model, Calibration(quantiles, dict.fromkeys(pack, NO_COUNTS)))
 
 

@@ -1,16 +1,14 @@
-import json
+import functools
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 from mock_hub import MockHub
 
+import gramlet
 from gramlet._kernels import _native
 from gramlet._pack import parts
-
-SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
 @pytest.fixture
@@ -29,18 +27,6 @@ def small_parts(monkeypatch):
     """At width 64 and 2 bits: blocks of 64 rows and parts of 256, so small tables have several of each."""
     monkeypatch.setattr(parts, "BLOCK_VALUES", 4096)
     monkeypatch.setattr(parts, "MAX_PART_BYTES", 9000)
-
-
-@pytest.fixture
-def real_data():
-    """Reads a file of real DeepSeek or Qwen data, which the repository does not carry."""
-    if not SHARED_DATA.is_dir():
-        pytest.skip(f"{SHARED_DATA} is absent")
-
-    def read(name, parse=json.loads):
-        return parse((SHARED_DATA / "checkpoints" / name).read_bytes())
-
-    return read
 
 
 @pytest.fixture
@@ -70,3 +56,45 @@ def cli(tmp_path):
         return result
 
     return run
+
+
+@pytest.fixture
+def device(monkeypatch):
+    """Where tables in "cuda" and "pinned" take their ids: a GPU, or else the CPU in Triton's interpreter."""
+    import torch
+
+    monkeypatch.setenv("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
+    pytest.importorskip("triton")
+    return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture
+def ladder(tmp_path, rng, small_parts):
+    """600 x 64 on disk: centred, with a zero row, in several parts."""
+    rows = rng.normal(1, 1, (600, 64))
+    rows[7] = 0
+    np.save(tmp_path / "t.npy", rows)
+    return gramlet.compress(tmp_path / "t.npy", tmp_path / "pack", ladder=4, effort="fast")["t"]
+
+
+@pytest.fixture(scope="session")
+def compressed(tmp_path_factory):
+    """`compressed(kind)` gives a checkpoint's folder and its pack. Tests share them: edit copies."""
+    from stock_models import KINDS, save_model
+
+    @functools.cache
+    def make(kind):
+        folder = tmp_path_factory.mktemp(kind)
+        checkpoint = save_model(folder / "checkpoint", kind)
+        return checkpoint, gramlet.compress(checkpoint, folder / "pack", tensor=KINDS[kind][2], effort="fast")
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def world(tmp_path_factory):
+    """`world(kind)`: a random model, its calibrated ladder, and text. Tests share them: edit copies."""
+
+    from worlds import make_world
+
+    return functools.cache(lambda kind: make_world(tmp_path_factory.mktemp(kind), kind))

@@ -9,7 +9,7 @@ python=${PYTHON:-python3}
 has() { "$python" -c "import importlib.util, sys; sys.exit(not importlib.util.find_spec('$1'))"; }
 need() { for package; do has "$package" || { echo "$python lacks $package" >&2; exit 1; }; done; }
 
-need torch triton numpy ml_dtypes safetensors huggingface_hub rich typer transformers pytest
+need torch triton numpy ml_dtypes filelock safetensors huggingface_hub rich typer transformers pytest
 if [[ ${TRITON_INTERPRET:-0} != 1 ]] && ! "$python" -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then
   echo "torch finds no GPU. TRITON_INTERPRET=1 rehearses this command without one." >&2
   exit 1
@@ -27,9 +27,9 @@ fi
 workers=0 status=0
 has xdist && workers=$(($(nproc) / 2 > 8 ? 8 : $(nproc) / 2))
 export HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1
-PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 "$python" -m pytest -q -rfEs --tb=short tests/gpu \
+PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 "$python" -m pytest -q -rfEs --tb=short tests/*/test_gpu_*.py \
   $( ((workers > 1)) && echo -p xdist.plugin -n "$workers") || status=1
 tests=$( ((status)) && echo FAILED || echo passed)
-"$python" -m benchmarks.gpu "$@" || status=1
+"$python" -m benchmarks.kernels "$@" || status=1
 echo "The tests $tests, and everything took $SECONDS s."
 exit "$status"

@@ -5,21 +5,21 @@ The names in `__all__` are the whole public interface; modules that begin with a
 
 from importlib.metadata import version
 
-from gramlet._checkpoints.xgram.config import XGramConfig
-from gramlet._convert.attach import attach
-from gramlet._convert.compress import compress
-from gramlet._convert.decompress import decompress
-from gramlet._convert.plan import plan
-from gramlet._engines.adapter import add_memory
-from gramlet._engines.loading import load_model
+from gramlet._adapters import add_memory
+from gramlet._attach.attach import attach
+from gramlet._compress.compress import compress
+from gramlet._compress.decompress import decompress
 from gramlet._errors import GramletError
-from gramlet._jobs.calibrate import calibrate
-from gramlet._jobs.evaluate import evaluate
-from gramlet._jobs.train import train
+from gramlet._evaluation.evaluate import evaluate
+from gramlet._families.xgram.config import XGramConfig
+from gramlet._gaterq.calibrate import calibrate
 from gramlet._kernels.cpu import isa
+from gramlet._load import load_model
 from gramlet._pack.pack import Pack, inspect, verify
 from gramlet._pack.pack import open_pack as open
 from gramlet._pack.table import Table
+from gramlet._plan.plan import plan
+from gramlet._training.train import train
 
 __version__ = version("gramlet")
 __all__ = [

@@ -1,4 +1,4 @@
-"""Writing large files safely."""
+"""Reading JSON, and writing files so that neither a crash nor a second process leaves half of one."""
 
 import errno
 import json
@@ -6,13 +6,16 @@ import math
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from filelock import FileLock, Timeout
 
 from gramlet._errors import GramletError
 
 HEADER_ALIGNMENT = 64
+LOCK = "lock"
 
 
 class TensorSpec(NamedTuple):
@@ -53,6 +56,61 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def locked(folder: Path, refusal: str | None = None) -> AbstractContextManager[object]:
+    """Make `folder`, and have it alone. If another process has it, raise `refusal`, or else wait."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        return FileLock(folder / LOCK, thread_local=False).acquire(blocking=refusal is None)
+    except Timeout:
+        raise GramletError(refusal) from None
+
+
+def draft_of(target: Path) -> Path:
+    return target.parent / f".{target.name}.gramlet-draft" / f"draft{target.suffix}"
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Where to write a file or a folder that then becomes `target`, whole or not at all."""
+    draft = draft_of(target)
+    with locked(draft.parent, f"another process is writing {target}"):
+        try:
+            if draft.is_dir():  # left by a process that was killed
+                shutil.rmtree(draft)
+            draft.unlink(missing_ok=True)
+            yield draft
+            sync(draft)
+            draft.replace(target)
+        finally:
+            shutil.rmtree(draft.parent, ignore_errors=True)  # NFS keeps the open lock's file for a moment
+
+
+def write_text(text: str, path: Path) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def write_json(contents: Mapping[str, Any], path: Path) -> None:
+    write_text(json.dumps(contents, indent=2) + "\n", path)
+
+
+def json_object(text: str | bytes, place: object) -> dict[str, Any]:
+    try:
+        parsed = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise GramletError(f"{place} is not JSON ({error})") from error
+    if not isinstance(parsed, dict):
+        raise GramletError(f"{place} is not a JSON object")
+    return parsed
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json_object(path.read_bytes(), path)
+    except OSError as error:
+        raise GramletError(f"cannot read {path}: {error.strerror}") from error
 
 
 def require_space(target: Path, needed: int) -> None:

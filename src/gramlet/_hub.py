@@ -21,11 +21,14 @@ def hub_errors(context: str) -> Iterator[None]:
         raise GramletError(f"{context}: {' '.join(str(error).split())}") from error
 
 
-def is_hub_id(source: str | os.PathLike[str]) -> bool:
+def is_hub_id(source: str | os.PathLike[str], revision: str | None = None) -> bool:
     """A local path always wins, and a mistyped one is not sent to the Hub where that can be told."""
+    if Path(source).exists():
+        if revision is not None:
+            raise GramletError(f"a revision applies to a Hub id, but {os.fspath(source)} is a local path")
+        return False
     return (
         isinstance(source, str)
         and HUB_ID.fullmatch(source) is not None
         and not source.lower().endswith((".safetensors", ".npy"))
-        and not Path(source).exists()
     )

@@ -171,7 +171,7 @@ def test_the_command_writes_a_report_in_which_users_text_stays_text(world, tmp_p
         ({"report": "nowhere/r.html"}, "cannot write"),
         ({"facts": "f.csv", "json_file": "f.csv"}, "would be overwritten"),
         ({"facts": "f.csv", "prompt": "Q:"}, "needs {question}"),
-        ({"context": 10**6}, "context must be between"),
+        ({"context": 10**6}, "context must be an integer from"),
     ],
 )
 def test_bad_input_is_named(world, options, message, tmp_path, monkeypatch):

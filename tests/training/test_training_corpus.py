@@ -9,10 +9,9 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from gramlet._errors import GramletError
-from gramlet._training import texts
+from gramlet._text.passages import Passage, read_passages
 from gramlet._training.corpus import NO_TARGET, TOKEN, Batches, write_tokens
 from gramlet._training.run import train
-from gramlet._training.texts import Passage, read_passages
 from gramlet._training.tokenizer import open_tokenizer, train_tokenizer
 
 DOCUMENTS = ["Zürich\u2028lies by a lake.", "Two\nlines."]
@@ -61,7 +60,7 @@ def test_bad_text_is_named(name, contents, message, tmp_path):
 
 
 def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(texts, "MAX_LINE_CHARACTERS", 20)
+    monkeypatch.setattr("gramlet._text.passages.MAX_LINE_CHARACTERS", 20)
     with pytest.raises(GramletError, match="line 1 is longer than the limit of 20"):
         read(tmp_path, "a.jsonl", LINES[0].encode())
 

@@ -13,12 +13,14 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from test_training_run import SENTENCES, TINY, interrupt_at
+from tiny_runs import SENTENCES, TINY, interrupt_at
 
 from gramlet._memory.tables import DRAWN_ROWS, trainable_table
 from gramlet._training.ranks import Ranks, _unused_part
 from gramlet._training.run import train
 from gramlet._training.sharding import Shard, ShardedTable
+
+pytestmark = pytest.mark.filterwarnings("ignore:.* no effect")  # every memory gets the same settings
 
 MEMORIES = ("xgram", "engram", "qwen", "longcat")
 CONFIG = TINY | {"even_row_norms": True}

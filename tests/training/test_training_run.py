@@ -11,25 +11,15 @@ import pytest
 import torch
 import typer
 from safetensors.torch import load_file
+from tiny_runs import SENTENCES, TINY, interrupt_at
 from typer.testing import CliRunner
 
 from gramlet._cli.train import train as train_command
+from gramlet._decoder.checkpoint import load_decoder
 from gramlet._errors import GramletError
-from gramlet._memory.checkpoint import load_decoder
 from gramlet._training.run import train
 
-TINY = {
-    "hidden_size": 16,
-    "layers": 2,
-    "attention_heads": 2,
-    "context": 32,
-    "batch_size": 4,
-    "rows_per_head": 200,
-    "row_width": 16,
-    "vocab_size": 300,
-    "learning_rate": 0.01,
-}
-SENTENCES = ["the quick brown fox jumps", "pack my box with five jugs", "how vexingly daft zebras run"]
+pytestmark = pytest.mark.filterwarnings("ignore:.* no effect")  # every memory gets the same settings
 
 
 @pytest.fixture
@@ -43,14 +33,6 @@ def corpus(tmp_path):
 
 def weights(folder):
     return (folder / "model.safetensors").read_bytes()
-
-
-def interrupt_at(step):
-    def report(progress):
-        if (progress.stage, progress.done) == ("training", step):
-            raise KeyboardInterrupt
-
-    return report
 
 
 @pytest.mark.parametrize("memory", ["none", "engram", "qwen", "longcat"])
@@ -93,7 +75,7 @@ def test_an_interrupted_run_resumes_exactly(memory, even, corpus, tmp_path):
 def test_a_run_killed_while_saving_resumes_exactly(corpus, tmp_path):
     script = f"""
 import os, pathlib, signal, sys
-from gramlet._memory import checkpoint
+from gramlet._decoder import checkpoint
 from gramlet._training.run import train
 
 def save_file(tensors, path, metadata, save=checkpoint.save_file):
@@ -185,9 +167,9 @@ def test_a_run_that_failed_in_its_last_save_can_be_repeated(corpus, tmp_path, mo
         ({"config": {"hiden_size": 8}}, "unknown setting 'hiden_size'"),
         ({"config": {"epochs": "2"}}, "epochs must be a positive number"),
         ({"config": {"layers": True}}, "layers must be an integer"),
-        ({"config": {"memory_layers": 1}}, "list of block numbers"),
+        ({"config": {"memory_layers": 1}}, "memory_layers must be"),
         ({"config": TINY | {"memory_layers": [2]}}, "blocks are 0 to 1"),
-        ({"config": TINY | {"memory_layers": [-1]}}, "list of block numbers"),
+        ({"config": TINY | {"memory_layers": [-1]}}, "memory_layers must be"),
         ({"config": TINY | {"memory_layers": [1]}, "memory": "longcat"}, "LongCat.*memory_layers"),
         ({"config": TINY | {"attention_heads": 3}}, "does not divide"),
         ({"config": TINY | {"xgram": {"preset": "2x"}}}, "describe an X-GRAM, but the memory is 'engram'"),

@@ -1,27 +1,28 @@
 """The gramlet command: arguments, progress and messages."""
 
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 import gramlet
-from gramlet._cli import attach, demo, measure, packs, train
+from gramlet._cli import attach, calibrate, compress, decompress, demo, evaluate, inspect, plan, train, verify
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 COMMANDS: dict[str, Callable[..., None]] = {
-    "plan": packs.plan,
-    "compress": packs.compress,
-    "inspect": packs.inspect,
-    "verify": packs.verify,
-    "decompress": packs.decompress,
+    "plan": plan.plan,
+    "compress": compress.compress,
+    "inspect": inspect.inspect,
+    "verify": verify.verify,
+    "decompress": decompress.decompress,
     "attach": attach.attach,
-    "calibrate": measure.calibrate,
+    "calibrate": calibrate.calibrate,
     "train": train.train,
-    "eval": measure.evaluate,
+    "eval": evaluate.evaluate,
     "demo": demo.demo,
 }
 for name, command in COMMANDS.items():
@@ -45,6 +46,7 @@ def _options(
 
 
 def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         app(prog_name="gramlet")
     except (gramlet.GramletError, OSError) as error:

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import gramlet
 from gramlet._cli.display import meter
-from gramlet._cli.packs import FirstLevel, PackPath, Revision
+from gramlet._cli.options import FirstLevel, PackPath, Revision
 
 
 def attach(

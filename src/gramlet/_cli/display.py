@@ -3,12 +3,15 @@
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
+
+from gramlet._kernels.cpu import isa
 
 LOG_SECONDS = 30  # between progress lines when the output is not a terminal
 PIPE_COLUMNS = 200
@@ -79,3 +82,11 @@ def meter(label: str, unit: str = "rows", resumes: bool = False) -> Iterator[Met
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[status]}")
     with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
         yield Meter(bar, label, unit, resumes)
+
+
+def shape_cells(table: dict[str, Any]) -> tuple[str, str, str]:
+    return table["name"], f"{table['rows']:,}", str(table["width"])
+
+
+def describe_kernels(threads: int) -> str:
+    return f"{isa()} kernels on {threads} thread{'s' * (threads > 1)}"

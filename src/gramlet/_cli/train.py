@@ -8,7 +8,7 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from gramlet._engines.loading import require_extra
+from gramlet._arguments import require_extra
 
 
 def train(

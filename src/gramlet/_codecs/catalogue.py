@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
+from gramlet._arguments import whole_number
 from gramlet._codecs.program import Program, Search
 from gramlet._errors import GramletError
 
@@ -32,8 +33,8 @@ class Format:
 
     def __post_init__(self) -> None:
         for name, value in (("bits", self.bits), ("ladder", self.ladder)):
-            if value is not None and (type(value) is not int or not 1 <= value <= 4):
-                raise GramletError(f"{name} must be 1, 2, 3 or 4, not {value!r}")
+            if value is not None:
+                whole_number(value, name, most=4)
         if self.bits and self.ladder:
             raise GramletError("give bits or ladder, not both: a ladder has one bit per level")
         if self.signs and not self.ladder:

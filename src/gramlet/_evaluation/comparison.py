@@ -10,8 +10,8 @@ from torch import Tensor
 
 from gramlet._errors import GramletError
 from gramlet._evaluation import statistics
-from gramlet._evaluation.facts import Fact
-from gramlet._evaluation.workloads import Workload
+from gramlet._text.facts import Fact
+from gramlet._text.workloads import Workload
 
 CHUNK_LOGITS = 2**18  # compared at a time, to stay in the cache
 EXAMPLES = 20

@@ -6,32 +6,20 @@ A view is one of the lookups whose results are added up at a site: a table of X-
 import itertools
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gramlet._checkpoints.xgram.routing import MULTIPLIERS
-from gramlet._memory.engram import EngramMemory
-from gramlet._memory.gated import GatedMemory
-from gramlet._memory.longcat import LongCatMemory
+from gramlet._memory.layer import Lookups, memories_of
 from gramlet._memory.timeline import Timeline
-from gramlet._memory.xgram import XGram
 
 DIAGNOSED_TOKENS, COMPARED_TOKENS = 2**17, 2**12
 
 RowUpdates = Mapping[str, Mapping[str, int]]  # by table: how many rows had each number of updates
-
-
-class Lookups(NamedTuple):
-    """Of one view, with an entry for each token."""
-
-    keys: np.ndarray  # [tokens, order]: the token or n-gram that is looked up
-    rows: np.ndarray  # [tokens, slots], -1 in an unused slot
-    outputs: Tensor  # [tokens, width]: what the view adds, before any gate on the hidden state
 
 
 @torch.inference_mode()
@@ -43,8 +31,9 @@ def diagnose(
     tokens = 0
     for timeline in timelines:
         kept = max(0, COMPARED_TOKENS - tokens)
-        for name, views in _sites(model, timeline):
-            seen[name].append([v._replace(outputs=v.outputs[:kept].to("cpu", copy=True)) for v in views])
+        for name, layer in memories_of(model).items():
+            for site, views in layer.lookups(timeline, name):
+                seen[site].append([v._replace(outputs=v.outputs[:kept].to("cpu", copy=True)) for v in views])
         if (tokens := tokens + timeline.tokens.numel()) >= DIAGNOSED_TOKENS:
             break
     return [_summarise(name, batches, row_updates) for name, batches in seen.items()]
@@ -87,40 +76,3 @@ def similarity(first: Tensor, second: Tensor) -> tuple[float, float]:
     sizes = (first.T @ first).norm() * (second.T @ second).norm()
     cka = (first.T @ second).square().sum() / sizes.clamp_min(1e-300)
     return float(F.cosine_similarity(first, second, eps=1e-30).mean()), float(cka)
-
-
-def _sites(model: nn.Module, timeline: Timeline) -> Iterator[tuple[str, list[Lookups]]]:
-    for name, layer in model.named_modules():
-        if isinstance(layer, XGram):
-            yield from ((f"{name}.{site}", views) for site, views in _xgram_sites(layer, timeline))
-        elif isinstance(layer, LongCatMemory):
-            ids = layer.row_ids(timeline)
-            outputs = [project(rows) for project, rows in zip(layer.post_projs, layer.rows(ids), strict=True)]
-            yield name, _heads(timeline.window(layer.place_values.shape[1]), ids, outputs)
-        elif isinstance(layer, GatedMemory):
-            ids, window = layer.row_ids(timeline), timeline.window(layer.max_order)
-            if isinstance(layer, EngramMemory):  # tokens that it folds together are meant to share rows
-                window = layer.hash.token_map[window].where(window >= 0, -1)
-            rows, alone = layer.table(ids), torch.eye(layer.heads, dtype=torch.bool, device=ids.device)
-            yield name, _heads(window, ids, [layer.value(rows * head[:, None]) for head in alone])
-
-
-def _heads(window: Tensor, ids: Tensor, outputs: list[Tensor]) -> list[Lookups]:
-    """The heads of order 2 come first."""
-    keys, rows = (tensor.flatten(0, 1).cpu().numpy() for tensor in (window, ids))
-    per_order = len(outputs) // (keys.shape[1] - 1)
-    return [
-        Lookups(keys[:, : 2 + head // per_order], rows[:, head, None], output.flatten(0, 1))
-        for head, output in enumerate(outputs)
-    ]
-
-
-def _xgram_sites(memory: XGram, timeline: Timeline) -> Iterator[tuple[str, list[Lookups]]]:
-    signal, tokens = memory(timeline), timeline.tokens.flatten().cpu().numpy()
-    for block in memory.settings["layers"]:
-        for site in memory.sites(block):
-            views = []
-            for number, outputs in enumerate(signal.outputs(block, site)):
-                rows, weights = memory.routes(number % len(MULTIPLIERS), folded=True)
-                views.append(Lookups(tokens[:, None], np.where(weights[tokens], rows[tokens], -1), outputs))
-            yield f"layers.{block}.{site}", views

@@ -5,18 +5,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from gramlet._checkpoints.matrix import Matrix
 from gramlet._errors import GramletError
-from gramlet._evaluation import observation
 from gramlet._evaluation.comparison import FactScorer, compare, text_figures
-from gramlet._evaluation.facts import Fact
+from gramlet._evaluation.gates import gate_by_frequency, gate_correlation
 from gramlet._evaluation.tables import ComputedTable, baseline_tables
 from gramlet._evaluation.variants import AtLevel, Switchboard, Variant
-from gramlet._evaluation.workloads import Workload
-from gramlet._memory.refinement import Site, set_budget
-from gramlet._pack.calibration import POLICIES, Calibration, ladder_errors
+from gramlet._gaterq import observation
+from gramlet._gaterq.calibration import POLICIES, Calibration, ladder_errors
+from gramlet._gaterq.refinement import set_budget
+from gramlet._gaterq.scores import NO_COUNTS, Site
 from gramlet._pack.pack import Pack
 from gramlet._progress import Odometer, Progress
+from gramlet._sources.matrix import Matrix
+from gramlet._text.facts import Fact
+from gramlet._text.workloads import Workload
 
 BUDGETS = (1.25, 1.5, 2.1, 3)
 BUDGET_TOLERANCE = 0.05  # bits
@@ -114,7 +116,7 @@ class Study:
         repeated = any(len(fact.answers) > 1 for fact in facts)  # a prompt is read once for each answer
         gates: dict[str, Any] = {
             name: {
-                "by_frequency": [] if repeated else observation.gate_by_frequency(exact[name], workload),
+                "by_frequency": [] if repeated else gate_by_frequency(exact[name], workload),
                 "level_1_correlation": {},
             }
             for name in self._gated
@@ -123,13 +125,9 @@ class Study:
             self._board.connect(ladder.pack)
             seen = observe(ladder=True)
             for name in self._gated:
-                correlation = observation.gate_correlation(exact[name], seen[name])
+                correlation = gate_correlation(exact[name], seen[name])
                 gates[name]["level_1_correlation"][ladder.name] = correlation
-            counts = (
-                ladder.calibration.counts
-                if ladder.calibration
-                else dict.fromkeys(seen, observation.NO_COUNTS)
-            )
+            counts = ladder.calibration.counts if ladder.calibration else dict.fromkeys(seen, NO_COUNTS)
             variants += self._budgeted(ladder, observation.summarise(self._sites, seen, counts))
 
         tallies = compare([partial(variant.logits, self._board) for variant in variants], workload, advance)

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from gramlet._checkpoints.matrix import Matrix
 from gramlet._codecs.program import Means
-from gramlet._convert.centring import choose_means
-from gramlet._convert.sampling import take_sample
+from gramlet._compress.centring import choose_means
 from gramlet._errors import GramletError
 from gramlet._evaluation.baselines import BASELINES, CENTRED_BASELINES
+from gramlet._sources.matrix import Matrix
+from gramlet._sources.sampling import take_sample
 
 CACHED_VALUES = 2**28  # a table of up to 1 GB in float32 keeps the rows that it has worked out
 NEARBY_ROWS = 64  # rows this close are fetched in one read

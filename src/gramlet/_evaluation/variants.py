@@ -1,6 +1,5 @@
 """The variants of one model: its own tables, baselines, packs, and ladders at each level and budget."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +9,7 @@ from torch import Tensor
 
 from gramlet._memory.tables import Table, TableEmbedding
 from gramlet._pack import table as packed
-
-
-def last_logits(model: Any, tokens: Tensor, count: int) -> Tensor:
-    """[batch, count, vocabulary]. Nearly every model can leave out the others."""
-    options = (
-        {"logits_to_keep": count} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
-    )
-    return model(tokens.to(model.device), use_cache=False, **options).logits[:, -count:]
+from gramlet._text.workloads import last_logits
 
 
 class Switchboard:

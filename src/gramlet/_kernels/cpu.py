@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gramlet._arguments import whole_number
 from gramlet._codecs.program import Means, Program, Search
 from gramlet._errors import GramletError
 from gramlet._kernels import _native
@@ -44,9 +45,7 @@ def isa() -> str:
 def thread_count(threads: int | None) -> int:
     if threads is None:
         return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if not isinstance(threads, int) or not 1 <= threads <= MAX_THREADS:
-        raise GramletError(f"threads must be between 1 and {MAX_THREADS}, not {threads!r}")
-    return threads
+    return whole_number(threads, "threads", most=MAX_THREADS)
 
 
 def encode(

@@ -18,7 +18,7 @@ class Launch(NamedTuple):
 
 
 # A small batch waits on latency, and wants the shortest threads. A large one needs more reads in flight than
-# a GPU has threads. `python -m benchmarks.gpu` times the alternatives.
+# a GPU has threads. `python -m benchmarks.kernels` times the alternatives.
 SMALL_BATCH, LARGE_BATCH = Launch(1, 4), Launch(4, 4)
 SMALL_BATCH_VALUES = 2**21  # about one group for each thread that an H100 holds at once
 

@@ -1,1 +1,1 @@
-"""Torch layers that read n-gram memory, and a small decoder that carries them."""
+"""The torch layers that read n-gram memory: a file for each family, and what they share."""

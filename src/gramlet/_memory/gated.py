@@ -2,11 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
-from gramlet._memory.tables import refiner_of
+from gramlet._memory.layer import Lookups, Memory, head_lookups, projection_gains
+from gramlet._memory.tables import TableEmbedding, refiner_of
 from gramlet._memory.timeline import Timeline
 
 SMALLEST_SCORE = 1e-6  # bounds the slope of the square root
@@ -41,11 +43,13 @@ def signed_root_gate(keys: Tensor, queries: Tensor, *, zero_is_positive: bool) -
     return torch.sigmoid(sign * score.abs().clamp_min(SMALLEST_SCORE).sqrt())
 
 
-class GatedMemory(nn.Module, ABC):
+class GatedMemory(Memory, ABC):
     """A memory whose rows give one key per residual stream, and one value that all streams share.
 
     The steps are separate methods, so that the gate and the value can come from rows of different precision.
     """
+
+    gated = True
 
     @property
     @abstractmethod
@@ -77,6 +81,24 @@ class GatedMemory(nn.Module, ABC):
     @abstractmethod
     def value(self, rows: Tensor) -> Tensor:
         """[..., heads, width] -> [..., hidden]."""
+
+    def ngrams(self, timeline: Timeline) -> Tensor:
+        """[batch, new, max_order]: two that are equal here are meant to share their rows."""
+        return timeline.window(self.max_order)
+
+    def tables(self) -> list[nn.Module]:
+        return [self.table]
+
+    def gains(self, table: TableEmbedding) -> Tensor:
+        return projection_gains(self.value, self.heads, table)
+
+    def lookups(self, timeline: Timeline, name: str) -> Iterator[tuple[str, list[Lookups]]]:
+        ids = self.row_ids(timeline)
+        rows, alone = self.table(ids), torch.eye(self.heads, dtype=torch.bool, device=ids.device)
+        yield (
+            name,
+            head_lookups(self.ngrams(timeline), ids, [self.value(rows * head[:, None]) for head in alone]),
+        )
 
     def update(self, gate: Tensor, value: Tensor, timeline: Timeline) -> Tensor:
         """What the layer adds to the streams, [batch, new, streams, hidden]."""

@@ -1,23 +1,38 @@
 """LongCat's n-gram embedding, with the parameter names of its checkpoints. It has no gate."""
 
+from collections.abc import Iterator
+from typing import Any, Self
+
 import torch
+from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from gramlet._checkpoints import longcat
-from gramlet._checkpoints.config import Config, integer, setting
 from gramlet._errors import GramletError
+from gramlet._families import longcat
 from gramlet._memory.gated import cut_after_eos
-from gramlet._memory.ple import end_token
-from gramlet._memory.tables import NewTable, refiner_of, trainable_table
+from gramlet._memory.layer import (
+    HASH_SIZES,
+    Lookups,
+    Memory,
+    Shape,
+    Sizes,
+    head_lookups,
+    projection_gains,
+    vocabulary_size,
+)
+from gramlet._memory.tables import NewTable, TableEmbedding, refiner_of, trainable_table
 from gramlet._memory.timeline import Timeline
+from gramlet._sources.config import Config, end_token, integer, setting
 
 # These average the token embedding with the projected rows. Other variants scale it differently.
 AVERAGING_ARCHITECTURES = ("LongcatFlashNgramForCausalLM", "GramletForCausalLM")
 
 
-class LongCatMemory(nn.Module):
+class LongCatMemory(Memory):
     """One table per order and head, each indexed by the n-gram read as a number in base `vocab_size`."""
 
+    sizes = HASH_SIZES
+    default_streams = 1
     table_rows: Tensor
     place_values: Tensor
 
@@ -46,6 +61,35 @@ class LongCatMemory(nn.Module):
         ]
         self.register_buffer("table_rows", torch.tensor(sizes), persistent=False)
         self.register_buffer("place_values", torch.tensor(place_values), persistent=False)
+
+    @staticmethod
+    def config_keys(sizes: Sizes, tokenizer: Tokenizer, eos: int) -> dict[str, Any]:
+        if sizes.memory_layers:
+            raise GramletError("LongCat's memory joins the token embedding, so it takes no memory_layers")
+        return {
+            "emb_neighbor_num": sizes.max_order or 4,
+            "emb_split_num": sizes.heads_per_order,
+            # Half a row more, so that int(ratio * vocab_size) is rows_per_head however the product rounds.
+            "ngram_vocab_size_ratio": (sizes.rows_per_head + 0.5) / vocabulary_size(tokenizer),
+            "ngram_row_width": sizes.row_width or 256,
+        }
+
+    @classmethod
+    def build(
+        cls, config: Config, shape: Shape, tokenizer: Tokenizer, new_table: NewTable
+    ) -> dict[str, Self]:
+        return {"ngram_embeddings": cls(config, new_table)}
+
+    def tables(self) -> list[nn.Module]:
+        return list(self.embedders)
+
+    def gains(self, table: TableEmbedding) -> Tensor:
+        return projection_gains(self.post_projs[self.tables().index(table)], 1, table)
+
+    def lookups(self, timeline: Timeline, name: str) -> Iterator[tuple[str, list[Lookups]]]:
+        ids = self.row_ids(timeline)
+        outputs = [project(rows) for project, rows in zip(self.post_projs, self.rows(ids), strict=True)]
+        yield name, head_lookups(timeline.window(self.place_values.shape[1]), ids, outputs)
 
     def row_ids(self, timeline: Timeline) -> Tensor:
         """[batch, new, tables]: one row of each table."""

@@ -1,11 +1,13 @@
 """The seam between layers and tables: a module that turns row ids into rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+
+from gramlet._errors import GramletError
 
 INITIAL_ROW_RMS = 0.1
 DRAWN_ROWS = 2**14  # at a time
@@ -64,6 +66,14 @@ class TableEmbedding(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}"
+
+
+def check_shape(name: str, table: Table, needed: Sequence[int]) -> None:
+    if (table.rows, table.width) != tuple(needed):
+        raise GramletError(
+            f"{name} is {table.rows:,} x {table.width}, but the model's table is "
+            f"{needed[0]:,} x {needed[1]}: it was made from another table"
+        )
 
 
 def lookup_type(dtype: torch.dtype) -> torch.dtype:

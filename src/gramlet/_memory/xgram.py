@@ -6,40 +6,27 @@ will need is known before its first block runs.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from gramlet._checkpoints.xgram.config import SITES, XGramConfig, spelled_out
-from gramlet._checkpoints.xgram.routing import MULTIPLIERS, Routes, Routing, balance_buckets, table_rows
 from gramlet._errors import GramletError
+from gramlet._families.xgram.config import SITES, XGramConfig, parse_config, spelled_out
+from gramlet._families.xgram.routing import MULTIPLIERS, Routes, Routing, balance_buckets, table_rows
 from gramlet._memory.gated import cut_after_eos
-from gramlet._memory.tables import INITIAL_ROW_RMS, NewTable, TableEmbedding, refiner_of
+from gramlet._memory.layer import Lookups, Memory, Shape, Sizes
+from gramlet._memory.tables import INITIAL_ROW_RMS, NewTable, TableEmbedding, check_shape, refiner_of
 from gramlet._memory.timeline import Timeline
+from gramlet._sources.config import Config, setting
 
 NORM_EPS = 1e-5
 INITIAL_ROW_GATE = 4.0  # a logit
 TRUNCATION = 3  # standard deviations of the initial rows
-
-
-@dataclass(frozen=True)
-class Shape:
-    """Of the model that carries the memory."""
-
-    vocabulary: int
-    blocks: int
-    hidden: int
-    query_heads: int
-    key_value_heads: int
-    head_size: int
-    end_tokens: tuple[int, ...]  # each closes a document
-
-    def width(self, site: str) -> int:
-        return self.hidden if site in ("h", "o") else self.key_value_heads * self.head_size
 
 
 class Reads(NamedTuple):
@@ -57,7 +44,7 @@ class View(nn.Module):
         self, table: nn.Module, rows: int, width: int, kernel: int, gated: bool, spread: float
     ) -> None:
         super().__init__()
-        self.table, self.kernel = table, kernel
+        self.table, self.width, self.kernel = table, width, kernel
         self.row_gates = nn.Parameter(torch.full((rows,), INITIAL_ROW_GATE)) if gated else None
         self.strength = nn.Parameter(torch.ones(()))
         if kernel:  # filters are [width, kernel], and the last tap is the current token
@@ -120,9 +107,12 @@ class _ShortConv(torch.autograd.Function):
         return of_states, None, torch.stack(of_filters)
 
 
-class XGram(nn.Module):
+class XGram(Memory):
     """The whole memory of a model. It has no routes until it is given counts, or loads a state."""
 
+    sizes = ("memory_layers", "xgram")
+    default_streams = 1
+    folds_tables = True
     token_counts: Tensor
     bucket_sizes: Tensor
 
@@ -151,6 +141,26 @@ class XGram(nn.Module):
                     for site, kernels in self.settings["views"].items()
                 }
             )
+
+    @staticmethod
+    def config_keys(sizes: Sizes, tokenizer: Tokenizer, eos: int) -> dict[str, Any]:
+        xgram = sizes.xgram or XGramConfig()
+        if sizes.memory_layers:
+            if xgram.layers is not None:
+                raise GramletError("memory_layers and xgram.layers say the same thing: give one of them")
+            xgram = replace(xgram, layers=sizes.memory_layers)
+        # With half as many, two value views are as wide as the model, which is what "1x" stands for.
+        halved = sizes.attention_heads if sizes.attention_heads % 2 else sizes.attention_heads // 2
+        return {
+            "num_key_value_heads": sizes.key_value_heads or halved,
+            "xgram": spelled_out(xgram, sizes.layers),
+        }
+
+    @classmethod
+    def build(
+        cls, config: Config, shape: Shape, tokenizer: Tokenizer, new_table: NewTable
+    ) -> dict[str, Self]:
+        return {"xgram": cls(parse_config(setting(config, "xgram")), shape, new_table)}
 
     @property
     def reach(self) -> int:
@@ -189,19 +199,35 @@ class XGram(nn.Module):
         depth = block + 1 if self.config.depth_scale else 1
         return self.warmup * math.sqrt(depth / len(self.settings["views"][site]))
 
+    def views_by_table(self) -> dict[str, View]:
+        return {
+            f"xgram.layers.{block}.{site}.{n}.table.weight": view for block, site, n, view in self.views()
+        }
+
+    def tables(self) -> list[nn.Module]:
+        return [view.table for *_, view in self.views()]
+
     def check_served_tables(self) -> None:
         rows = len(self.routing.folds.rows)
-        for block, site, number, view in self.views():
-            table, width = view.table, self.shape.width(site)
-            if isinstance(table, TableEmbedding) and (table.num_embeddings, table.embedding_dim) != (
-                rows,
-                width,
-            ):
-                raise GramletError(
-                    f"xgram.layers.{block}.{site}.{number}.table.weight is {table.num_embeddings:,} x "
-                    f"{table.embedding_dim}, but the model's table folds to {rows:,} x {width}: "
-                    "it was made from another table"
-                )
+        for name, view in self.views_by_table().items():
+            if isinstance(view.table, TableEmbedding):
+                check_shape(name, view.table.table, (rows, view.width))
+
+    def gains(self, table: TableEmbedding) -> Tensor:
+        block, site, _, view = next(found for found in self.views() if found[-1].table is table)
+        return view.strength.detach().abs()[None] * self.scale(block, site)
+
+    def lookups(self, timeline: Timeline, name: str) -> Iterator[tuple[str, list[Lookups]]]:
+        signal, tokens = self(timeline), timeline.tokens.flatten().cpu().numpy()
+        for block in self.settings["layers"]:
+            for site in self.sites(block):
+                views = []
+                for number, outputs in enumerate(signal.outputs(block, site)):
+                    rows, weights = self.routes(number % len(MULTIPLIERS), folded=True)
+                    views.append(
+                        Lookups(tokens[:, None], np.where(weights[tokens], rows[tokens], -1), outputs)
+                    )
+                yield f"{name}.layers.{block}.{site}", views
 
     def forward(self, timeline: Timeline) -> "Signal":
         window = timeline.window(self.reach)

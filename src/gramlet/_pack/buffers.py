@@ -12,6 +12,7 @@ from ml_dtypes import bfloat16
 
 from gramlet._errors import GramletError
 from gramlet._kernels.cpu import BFLOAT16, FLOAT16, FLOAT32
+from gramlet._pack.manifest import TableEntry
 
 NUMPY_OUTPUTS = {np.dtype(np.float32): FLOAT32, np.dtype(np.float16): FLOAT16, np.dtype(bfloat16): BFLOAT16}
 
@@ -71,3 +72,7 @@ def checked_output(out: Any, shape: tuple[int, ...]) -> tuple[int, int]:
         "out must be a contiguous, writable CPU array of float32, float16 or bfloat16 "
         f"and shape {list(shape)}; it is {given}"
     )
+
+
+def bad_level(level: object, entry: TableEntry) -> GramletError:
+    return GramletError(f"level {level} is out of range: {entry.name} has levels 1 to {entry.program.levels}")

@@ -1,14 +1,17 @@
 """manifest.json: what a pack holds, how to decode it, and where it came from."""
 
+import hashlib
 import json
 import zlib
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import numpy as np
+
 from gramlet._codecs.program import MAX_WIDTH, MIN_WIDTH, Program, Search
 from gramlet._errors import GramletError
-from gramlet._pack.schema import Between, Matching, convert
+from gramlet._schema import Between, Matching, convert
 
 FORMAT, VERSION = "gramlet-pack", 1
 MANIFEST = "manifest.json"
@@ -152,6 +155,21 @@ def crc32(data: Any) -> str:
     return f"{zlib.crc32(data):08x}"
 
 
+def table_id(entry: TableEntry, sampled_rows: np.ndarray) -> str:
+    """Attached checkpoints, calibrations and unfinished packs hold ids, so this text must never change."""
+    program, search, means = entry.program, entry.search, entry.means
+    centring = means and f"MeansFile(file='{means.file}', crc32='{means.crc32}', starts={means.starts})"
+    text = (
+        f"({entry.name!r}, {entry.rows}, Program(bits={program.bits}, window_bits={program.window_bits}, "
+        f"multiplier={program.multiplier}, increment={program.increment}, alphabet={program.alphabet}, "
+        f"weights={program.weights}), Search(input_rms={search.input_rms}, seam={search.seam}, "
+        f"restore_norm={search.restore_norm}), {centring}, {entry.block_rows})"
+    )
+    digest = hashlib.sha256(text.encode())
+    digest.update(sampled_rows.data)
+    return digest.hexdigest()[:16]
+
+
 def dump_manifest(manifest: Manifest) -> bytes:
     body = {"format": FORMAT, "version": VERSION, **asdict(manifest)}
     return json.dumps(body | {"crc32": _checksum(body)}, indent=1).encode() + b"\n"
@@ -178,6 +196,7 @@ def read_manifest(folder: Path) -> Manifest:
                 raise GramletError(f"{path} is not the manifest of a gramlet pack")
         if body.pop("crc32", None) != _checksum(body):
             raise ValueError("its checksum does not match")
+        del body["format"], body["version"]
         return convert(body, Manifest)
     except (ValueError, OverflowError, RecursionError) as error:
         raise GramletError(f"{path} is damaged: {error}") from error

@@ -1,11 +1,11 @@
 """Opening, describing and checking a whole pack."""
 
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from gramlet._arguments import Location
 from gramlet._errors import GramletError, UnknownTableError
 from gramlet._hub import hub_errors, is_hub_id
 from gramlet._kernels import cpu
@@ -14,15 +14,13 @@ from gramlet._pack.manifest import CALIBRATIONS, MANIFEST, Manifest, TableEntry,
 from gramlet._pack.table import Table
 from gramlet._progress import Odometer, Progress
 
-Location = str | os.PathLike[str]
-
 
 class Pack(Mapping[str, Table]):
-    """The tables of a pack, by name. `path` is its folder."""
+    """The tables of a pack, by name. `path` is its folder, and a pack will do wherever a path does."""
 
     def __init__(self, folder: Path, threads: int | None = None, level: int | None = None) -> None:
         self.path = folder.absolute()
-        self._manifest = up_to(level, read_manifest(folder))
+        self._level, self._manifest = level, up_to(level, read_manifest(folder))
         threads = cpu.thread_count(threads)
         self._tables = {entry.name: Table(self.path, entry, threads) for entry in self._manifest.tables}
 
@@ -37,30 +35,39 @@ class Pack(Mapping[str, Table]):
     def __len__(self) -> int:
         return len(self._tables)
 
+    def __fspath__(self) -> str:
+        return str(self.path)
+
     def __repr__(self) -> str:
         return f"Pack({str(self.path)!r}, tables={list(self)})"
 
 
-def open_pack(path: Location, threads: int | None = None, *, level: int | None = None) -> Pack:
+def open_pack(
+    path: Location, threads: int | None = None, *, level: int | None = None, revision: str | None = None
+) -> Pack:
     """Map a pack, from a folder or a Hub id, without reading its rows.
 
     A large lookup uses up to `threads` threads; by default, one for each core.
     With `level=1`, a ladder opens as its first level alone, and its deeper files are not needed.
+    `revision` is a branch, tag or commit, for a Hub id.
     """
-    return Pack(locate(path, level=level), threads, level)
+    if level is None and isinstance(path, Pack):
+        level = path._level
+    return Pack(_locate(path, revision, level=level), threads, level)
 
 
-def inspect(pack: Location, *, level: int | None = None) -> dict[str, Any]:
+def inspect(pack: Location, *, level: int | None = None, revision: str | None = None) -> dict[str, Any]:
     """What a pack holds, as plain data. Of a pack on the Hub, only the manifest is fetched."""
-    folder = locate(pack, manifest_only=True)
-    return describe(
-        up_to(level, read_manifest(folder)) if is_hub_id(pack) else Pack(folder, level=level)._manifest
-    )
+    if is_hub_id(pack):
+        return describe(up_to(level, read_manifest(_locate(pack, revision, manifest_only=True))))
+    return describe(open_pack(pack, level=level, revision=revision)._manifest)
 
 
-def verify(pack: Location, *, level: int | None = None, progress: Progress | None = None) -> None:
-    """Read every byte of a pack, and raise if any differs from what was written. `level` is as in `open`."""
-    opened = open_pack(pack, level=level)
+def verify(
+    pack: Location, *, level: int | None = None, revision: str | None = None, progress: Progress | None = None
+) -> None:
+    """Read every byte of a pack, and raise if any differs from what was written. Options are as in `open`."""
+    opened = open_pack(pack, level=level, revision=revision)
     advance = Odometer(sum(table.rows for table in opened.values()), progress)
     for entry in opened._manifest.tables:
         for block in range(entry.blocks):
@@ -75,15 +82,19 @@ def up_to(level: int | None, manifest: Manifest) -> Manifest:
     return replace(manifest, tables=tuple(t.first_level() for t in manifest.tables)) if level else manifest
 
 
-def locate(pack: Location, manifest_only: bool = False, level: int | None = None) -> Path:
-    if not is_hub_id(pack):
+def _locate(
+    pack: Location, revision: str | None, manifest_only: bool = False, level: int | None = None
+) -> Path:
+    if not is_hub_id(pack, revision):
         if not Path(pack).is_dir():
             raise GramletError(f"{pack} is not a pack: there is no such folder")
         return Path(pack)
     from huggingface_hub import hf_hub_download, snapshot_download
 
     with hub_errors(f"{pack} is neither a local folder nor a pack on the Hub that can be reached"):
-        folder = Path(hf_hub_download(str(pack), MANIFEST)).parent  # named after its commit
+        folder = Path(
+            hf_hub_download(str(pack), MANIFEST, revision=revision)
+        ).parent  # named after its commit
         if not manifest_only:
             files = [*up_to(level, read_manifest(folder)).files, CALIBRATIONS]
             snapshot_download(str(pack), revision=folder.name, allow_patterns=files)

@@ -2,9 +2,7 @@
 
 import mmap
 import os
-from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,6 +12,7 @@ from gramlet._codecs.program import Means
 from gramlet._errors import GramletError
 from gramlet._files import Layout, TensorSpec, format_bytes, safetensors_layout
 from gramlet._pack.manifest import TableEntry, crc32
+from gramlet._threads import map_ahead
 
 MAX_PART_BYTES = 5 * 10**9 - 4096  # with room for the header
 LOADING_THREADS = 8
@@ -100,13 +99,8 @@ def stream_rows(
         return start - wanted.start, checked[start - rows.start : stop - rows.start]
 
     readers = min(threads, LOADING_THREADS)
-    ahead: deque[Future[tuple[int, np.ndarray]]] = deque()
-    with ThreadPoolExecutor(readers) as pool:
-        for block in range(wanted.start // table.block_rows, -(-wanted.stop // table.block_rows)):
-            ahead.append(pool.submit(read, block))
-            if len(ahead) > 2 * readers:
-                yield ahead.popleft().result()
-        yield from (reading.result() for reading in ahead)
+    blocks = range(wanted.start // table.block_rows, -(-wanted.stop // table.block_rows))
+    return map_ahead(read, blocks, readers, ahead=2 * readers)
 
 
 def require_ram(table: TableEntry, needed: int) -> None:

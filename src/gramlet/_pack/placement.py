@@ -44,7 +44,7 @@ def _gpu(placements: Placements) -> "torch.device":
     import torch
     import triton
 
-    if triton.knobs.runtime.interpret:  # see device_table.py
+    if triton.knobs.runtime.interpret:  # see device_reader.py
         return torch.device("cpu")
     if torch.version.hip or not torch.cuda.is_available():
         raise GramletError(

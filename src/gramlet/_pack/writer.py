@@ -4,10 +4,8 @@ Everything is written under OUT/unfinished, with a journal line for each block. 
 last, so an unfinished pack never opens and a pack that is being replaced stays whole until its successor is.
 """
 
-import fcntl
 import json
 import math
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -17,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gramlet._errors import GramletError
-from gramlet._files import explain_full_disk, require_space, sync, write_at
+from gramlet._files import LOCK, explain_full_disk, locked, require_space, sync, write_at
 from gramlet._kernels.cpu import Encoded, split_tiers
 from gramlet._pack import parts
 from gramlet._pack.manifest import (
@@ -84,12 +82,13 @@ class PackWriter:
     @contextmanager
     def resuming(self, overwrite: bool) -> Iterator[None]:
         """Take the folder, and pick up what an earlier run of the same job left in it."""
-        with explain_full_disk(self.out, "free some space, then run the same command to resume"):
-            self.out.mkdir(parents=True, exist_ok=True)
-            with _locked(self.out):
-                check_destination(self.out, 0, overwrite)  # again, now that no other run can finish
-                self._resume(overwrite)
-                yield
+        with (
+            explain_full_disk(self.out, "free some space, then run the same command to resume"),
+            locked(self.staging, f"another process is writing {self.out}"),
+        ):
+            check_destination(self.out, 0, overwrite)  # again, now that no other run can finish
+            self._resume(overwrite)
+            yield
 
     def write_file(self, name: str, data: bytes) -> None:
         (self.staging / name).write_bytes(data)
@@ -121,7 +120,8 @@ class PackWriter:
         sync(self.out)
         (self.staging / MANIFEST).replace(self.out / MANIFEST)
         sync(self.out)
-        (self.staging / JOURNAL).unlink()
+        for file in (JOURNAL, LOCK):
+            (self.staging / file).unlink()
         with suppress(OSError):  # the user put something there
             self.staging.rmdir()
         return manifest
@@ -147,7 +147,6 @@ class PackWriter:
                     f"{self.out} holds an unfinished pack {self._difference(job)}, "
                     "or pass --overwrite to start anew"
                 )
-            self.staging.mkdir(exist_ok=True)
             _remove_data_files(self.staging)
             journal.write_text(json.dumps(self._job))
             entries = []
@@ -186,16 +185,3 @@ def _remove_data_files(folder: Path) -> None:
     for path in folder.iterdir():
         if DATA_FILE.fullmatch(path.name):
             path.unlink()
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise GramletError(f"another process is writing {folder}") from None
-        yield
-    finally:
-        os.close(descriptor)

@@ -11,8 +11,8 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from gramlet._errors import GramletError
-from gramlet._memory.checkpoint import partial_path, publish
-from gramlet._training.texts import Passage
+from gramlet._files import replacing
+from gramlet._text.passages import Passage
 
 TOKEN = np.dtype("<u4")
 GROUP_CHARACTERS = 2**18  # tokenised in one call
@@ -26,7 +26,7 @@ def write_tokens(
     """Write the documents end to end, each closed by `eos`, and report the tokens written so far."""
     opening = _opening_tokens(tokenizer)
     written = 0
-    with partial_path(path).open("wb") as file:
+    with replacing(path) as draft, draft.open("wb") as file:
         for group in _groups(passages):
             encodings = tokenizer.encode_batch_fast([text for text, _ in group], add_special_tokens=False)
             tokens: list[int] = []
@@ -39,7 +39,6 @@ def write_tokens(
         if not written:
             raise GramletError("the corpus is empty: the tokenizer found no tokens in it")
         file.write(np.array([eos], TOKEN).tobytes())
-    publish(path)
 
 
 def _opening_tokens(tokenizer: Tokenizer) -> list[int]:

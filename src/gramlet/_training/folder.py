@@ -7,12 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
+from gramlet._decoder.checkpoint import CONFIG, RECORD
 from gramlet._errors import GramletError
-from gramlet._memory.checkpoint import CONFIG, partial_path, read_json, write_json
+from gramlet._files import draft_of, locked, read_json, write_json
 
-RECORD = "training.json"  # the run's inputs and, once it has finished, its result
 SCRATCH = "training.unfinished"  # a folder for the next two files, removed at the end
 TOKENS, STATE = "tokens.u32", "state.safetensors"
 
@@ -21,7 +19,7 @@ def finished_result(out: Path, inputs: dict[str, Any]) -> dict[str, Any] | None:
     """None if there is work left to do in `out`. Refuses a folder that holds anything but this run."""
     record = read_json(out / RECORD) if (out / RECORD).exists() else {}
     if not isinstance(record.get("inputs"), dict):
-        if out.exists() and set(out.iterdir()) - {out / SCRATCH, partial_path(out / RECORD)}:
+        if out.exists() and set(out.iterdir()) - {out / SCRATCH, draft_of(out / RECORD).parent}:
             raise GramletError(f"{out} is not empty and holds no training run: choose another folder")
         return None
     for name, value in json.loads(json.dumps(inputs)).items():
@@ -37,12 +35,7 @@ def finished_result(out: Path, inputs: dict[str, Any]) -> dict[str, Any] | None:
 def claim(out: Path, inputs: dict[str, Any]) -> Iterator[None]:
     """Keep other processes out of `out`, and keep its scratch folder until the run has finished."""
     scratch = out / SCRATCH
-    scratch.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(scratch / "lock", thread_local=False).acquire(blocking=False)
-    except Timeout as error:
-        raise GramletError(f"another process is training in {out}") from error
-    with lock:
+    with locked(scratch, f"another process is training in {out}"):
         finished_result(out, inputs)  # another run may have come and gone since the first look
         write_json({"inputs": inputs}, out / RECORD)
         try:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gramlet._memory.decoder import Decoder
+from gramlet._decoder.decoder import Decoder
 from gramlet._memory.timeline import Timeline
 from gramlet._training.corpus import NO_TARGET, Batch
 

@@ -16,21 +16,21 @@ from typing import Any, Literal
 import torch
 from tokenizers import Tokenizer
 
+from gramlet._arguments import Location, as_list, warn_unused, whole_number
+from gramlet._decoder.architecture import FORMAT_VERSION, MEMORIES, memory_named
+from gramlet._decoder.checkpoint import RECORD
+from gramlet._decoder.decoder import Decoder
 from gramlet._errors import GramletError
-from gramlet._memory.architecture import FORMAT_VERSION, check_family
-from gramlet._memory.checkpoint import write_json
-from gramlet._memory.decoder import Decoder
+from gramlet._files import write_json
 from gramlet._memory.tables import trainable_table
+from gramlet._text.passages import read_passages
 from gramlet._training.corpus import Batches, write_tokens
-from gramlet._training.folder import RECORD, SCRATCH, STATE, TOKENS, claim, finished_result
+from gramlet._training.folder import SCRATCH, STATE, TOKENS, claim, finished_result
 from gramlet._training.ranks import ALONE, Ranks, join_ranks
 from gramlet._training.settings import Settings, SettingsSource, read_settings
-from gramlet._training.sharding import ShardedTable, save_sharded_decoder
-from gramlet._training.texts import read_passages
+from gramlet._training.sharding import ShardedTable, save_decoder
 from gramlet._training.tokenizer import open_tokenizer, train_tokenizer
 from gramlet._training.trainer import Trainer
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,13 @@ class TrainingResult:
 
 
 def train(
-    texts: PathLike | Iterable[PathLike],
-    out: PathLike,
+    texts: Location | Iterable[Location],
+    out: Location,
     *,
     memory: str = "engram",
     config: SettingsSource = None,
     seed: int = 0,
-    tokenizer: PathLike | None = None,
+    tokenizer: Location | None = None,
     device: str = "cpu",
     checkpoint_seconds: float = 300,
     distributed: bool = False,
@@ -70,11 +70,16 @@ def train(
     The options are those of `gramlet.train`. `out` must be new, empty, or this same run's: an interrupted run
     goes on from its last saved step, and a finished one returns its result. Nothing else is ever overwritten.
     """
-    paths = [Path(text) for text in ([texts] if isinstance(texts, str | os.PathLike) else texts)]
+    paths = list(map(Path, as_list(texts)))
     out, settings = Path(out), read_settings(config)
-    check_family(memory)
-    if type(seed) is not int or not 0 <= seed < 2**63:
-        raise GramletError(f"the seed must be an integer from 0 to 2^63 - 1, not {seed!r}")
+    whole_number(seed, "the seed", 0, 2**63 - 1)
+    sizes = {name for kind in MEMORIES.values() for name in kind.sizes} - set(memory_named(memory).sizes)
+    warn_unused(f"with the memory {memory!r}", **{name: settings.is_chosen(name) for name in sorted(sizes)})
+    if not isinstance(config, Settings):  # the testbed's also describe the tokenizer that it brings
+        warn_unused(
+            "on a given tokenizer", vocab_size=tokenizer is not None and settings.is_chosen("vocab_size")
+        )
+    warn_unused("on a lone process", timeout_seconds=timeout_seconds != 300 and not distributed)
     device = _own_device(device, distributed)
     try:
         with ExitStack() as stack:
@@ -107,7 +112,7 @@ def train(
             result, row_updates = _fit(
                 model, settings, seed, out / SCRATCH, ranks, checkpoint_seconds, report
             )
-            save_sharded_decoder(model, out, ranks)
+            save_decoder(model, out, ranks)
             record = {"inputs": inputs, "result": dataclasses.asdict(result), "row_updates": row_updates}
             ranks.on(0, lambda: write_json(record, out / RECORD))
             return result
@@ -164,7 +169,7 @@ def _fit(
     return TrainingResult(steps, tokens, final_loss), trainer.row_updates()
 
 
-def _tokenizer(paths: list[Path], source: PathLike | None, settings: Settings) -> tuple[Tokenizer, int]:
+def _tokenizer(paths: list[Path], source: Location | None, settings: Settings) -> tuple[Tokenizer, int]:
     if not paths:
         raise GramletError("the corpus is empty: no text file was given")
     for path in paths:

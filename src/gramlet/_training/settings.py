@@ -9,13 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gramlet._checkpoints.xgram.config import parse_config
+from gramlet._arguments import whole_number, whole_numbers
+from gramlet._decoder.architecture import Architecture
 from gramlet._errors import GramletError
-from gramlet._memory.architecture import Architecture
-from gramlet._memory.checkpoint import read_json
+from gramlet._families.xgram.config import parse_config
+from gramlet._files import read_json
 
-SMALLEST = {"vocab_size": 257, "context": 2, "max_order": 2, "rows_per_head": 2}  # other counts start at 1
-MAX_VOCABULARY = 2**22
+# The least value, and the most. Other counts start at 1.
+BOUNDS = {"vocab_size": (257, 2**22), "context": (2,), "max_order": (2,), "rows_per_head": (2,)}
+PLAIN_TYPES: dict[Any, str] = {bool: "true or false", str: "a string"}
 
 
 @dataclass(frozen=True)
@@ -30,34 +32,24 @@ class Settings(Architecture):
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
+            value, name = getattr(self, field.name), f"the setting {field.name}"
             if value is None and field.default is None:
                 continue
             if field.name == "xgram":
                 object.__setattr__(self, "xgram", parse_config(value))
-                continue
-            if needed := _unmet_need(field.name, field.type, value):
-                raise GramletError(f"the setting {field.name} must be {needed}, not {value!r}")
-        if self.vocab_size > MAX_VOCABULARY:
-            raise GramletError(f"vocab_size is {self.vocab_size:,}; the limit is {MAX_VOCABULARY:,}")
+            elif field.name == "memory_layers":
+                whole_numbers(value, name)
+            elif field.type is float:
+                if type(value) not in (int, float) or not 0 < value < math.inf:
+                    raise GramletError(f"{name} must be a positive number, not {value!r}")
+            elif field.type in PLAIN_TYPES:
+                if type(value) is not field.type:
+                    raise GramletError(f"{name} must be {PLAIN_TYPES[field.type]}, not {value!r}")
+            else:
+                whole_number(value, name, *BOUNDS.get(field.name, (1,)))
 
-
-def _unmet_need(name: str, kind: object, value: Any) -> str | None:
-    if kind is bool:
-        return None if type(value) is bool else "true or false"
-    if kind is str:
-        return None if type(value) is str else "a string"
-    if kind is float:
-        return None if type(value) in (int, float) and 0 < value < math.inf else "a positive number"
-    if name == "memory_layers":
-        fits = (
-            isinstance(value, list | tuple)
-            and value
-            and all(type(layer) is int and layer >= 0 for layer in value)
-        )
-        return None if fits else "a list of block numbers, from 0"
-    least = SMALLEST.get(name, 1)
-    return None if type(value) is int and value >= least else f"an integer of at least {least}"
+    def is_chosen(self, name: str) -> bool:
+        return getattr(self, name) != getattr(Settings, name)
 
 
 SettingsSource = Settings | Mapping[str, Any] | str | os.PathLike[str] | None

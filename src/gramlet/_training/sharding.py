@@ -1,6 +1,7 @@
 """Tables of which each rank holds one range of rows, and files that hold those tables whole."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -10,18 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gramlet._files import TensorSpec, safetensors_layout, sync, write_at
-from gramlet._memory.checkpoint import (
-    WEIGHTS,
-    describe_decoder,
-    partial_path,
-    publish,
-    stored_names,
-    write_tensors,
-)
-from gramlet._memory.decoder import Decoder
+from gramlet._decoder.checkpoint import WEIGHTS, describe_decoder, write_tensors
+from gramlet._decoder.decoder import Decoder
+from gramlet._files import TensorSpec, draft_of, replacing, safetensors_layout, sync, write_at
 from gramlet._memory.tables import initial_rows
-from gramlet._training.ranks import Ranks
+from gramlet._training.ranks import ALONE, Ranks
 
 STORED_TYPES = {torch.float32: "F32", torch.int64: "I64"}
 
@@ -89,7 +83,7 @@ def write_whole(tensors: Mapping[str, Tensor | Shard], path: Path, ranks: Ranks)
         own = tensor.rows if isinstance(tensor, Shard) else tensor
         shape = (tensor.total, *own.shape[1:]) if isinstance(tensor, Shard) else tuple(own.shape)
         specs[name] = TensorSpec(STORED_TYPES[own.dtype], shape, own.element_size())
-    layout, unfinished = safetensors_layout(specs, {"format": "pt"}), partial_path(path)
+    layout, unfinished = safetensors_layout(specs, {"format": "pt"}), draft_of(path)
 
     def write_share() -> None:
         if ranks.leads:
@@ -101,15 +95,19 @@ def write_whole(tensors: Mapping[str, Tensor | Shard], path: Path, ranks: Ranks)
                 write_at(unfinished, layout.offsets[name] + (first and first * values[0].nbytes), values.data)
         sync(unfinished)
 
-    for rank in range(ranks.size):  # in turn: a network file system need not merge writes that share a page
-        ranks.on(rank, write_share)
-    ranks.on(0, partial(publish, path))
+    with ExitStack() as stack:
+        ranks.on(0, lambda: stack.enter_context(replacing(path)))
+        for rank in range(
+            ranks.size
+        ):  # in turn: a network file system need not merge writes that share a page
+            ranks.on(rank, write_share)
+        ranks.on(0, stack.close)
 
 
-def save_sharded_decoder(model: Decoder, folder: Path, ranks: Ranks) -> None:
+def save_decoder(model: Decoder, folder: Path, ranks: Ranks = ALONE) -> None:
     tables, tensors = model.tables(), dict[str, Tensor | Shard]()
     for name, tensor in model.state_dict().items():
-        names = stored_names(model, name)
+        names = model.stored_names(name)
         pieces = Shard.of(tables[name], tensor).split(len(names)) if name in tables else [tensor]
         tensors.update(zip(names, pieces, strict=True))
     write_whole(tensors, folder / WEIGHTS, ranks)

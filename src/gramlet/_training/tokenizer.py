@@ -8,10 +8,11 @@ from pathlib import Path
 from huggingface_hub import errors, hf_hub_download
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from gramlet._decoder.checkpoint import TOKENIZER, TOKENIZER_CONFIG, read_tokenizer
 from gramlet._errors import GramletError
+from gramlet._files import read_json
 from gramlet._hub import hub_errors, is_hub_id
-from gramlet._memory.checkpoint import TOKENIZER, TOKENIZER_CONFIG, read_json, read_tokenizer
-from gramlet._training.texts import Passage
+from gramlet._text.passages import Passage
 
 END_OF_TEXT = "<|endoftext|>"
 SAMPLE_CHARACTERS = 2**26  # the trainer keeps every distinct word in memory, so it sees only this much

@@ -9,8 +9,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from gramlet._decoder.decoder import Decoder
 from gramlet._errors import GramletError
-from gramlet._memory.decoder import Decoder
 from gramlet._training.adagrad import RowAdagrad
 from gramlet._training.corpus import NO_TARGET, Batch
 from gramlet._training.loss import summed_loss

@@ -1,0 +1,80 @@
+"""A user's token counts as one array, once they are known to be of the model's own tokenizer."""
+
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+
+from gramlet._errors import GramletError
+from gramlet._sources.models import open_model
+from gramlet._text.tokenizer import pretrained_tokenizer
+
+MAX_COUNT = 2**53  # floats hold counts exactly up to here
+
+
+def by_id(given: Any, model: Any, tokenizer: Any) -> np.ndarray:
+    """int64 [rows of the model's embedding]."""
+    counts = np.zeros(model.get_input_embeddings().num_embeddings, np.int64)
+    if isinstance(given, Mapping):
+        ids, values = _ids_of(list(given), model, tokenizer), _checked(list(given.values()))
+        if outside := [token for token in ids if not 0 <= token < len(counts)]:
+            raise GramletError(
+                f"the counts are from another tokenizer: they have the id {outside[0]:,}, "
+                f"and the model has {len(counts):,} tokens"
+            )
+        counts[ids] = values
+        return counts
+    values = _checked(given.cpu() if isinstance(given, torch.Tensor) else given)
+    # Some embeddings have spare rows beyond the tokenizer's last id.
+    if len(values) != len(counts) and not len(counts) > len(values) == _tokenizer_size(model, tokenizer):
+        raise GramletError(
+            f"the counts are from another tokenizer, or stop short: they cover {len(values):,} tokens, "
+            f"and the model has {len(counts):,}. Give np.bincount that as its minlength"
+        )
+    counts[: len(values)] = values
+    return counts
+
+
+def _checked(given: Any) -> np.ndarray:
+    needed = "token_counts must give each token a whole number, from 0 to 2^53"
+    try:
+        values = np.asarray(given)
+    except ValueError as error:
+        raise GramletError(f"{needed}: {error}") from error
+    if values.ndim != 1 or values.dtype.kind not in "iuf":
+        raise GramletError(
+            f"{needed}, and is a {type(given).__name__} of {values.dtype} {list(values.shape)}"
+        )
+    if (unfit := ~((values >= 0) & (values <= MAX_COUNT) & (values == np.floor(values)))).any():
+        raise GramletError(f"{needed}, and has {values[unfit][0]}")
+    return values.astype(np.int64)
+
+
+def _ids_of(tokens: list[Any], model: Any, tokenizer: Any) -> list[int]:
+    if all(isinstance(token, Integral) for token in tokens):
+        return tokens
+    if strangers := [token for token in tokens if not isinstance(token, str)]:
+        raise GramletError(
+            f"token_counts must be keyed by ids or by tokens, and has the key {strangers[0]!r}"
+        )
+    vocabulary = _own(model, tokenizer).get_vocab()
+    if unknown := [token for token in tokens if token not in vocabulary]:
+        raise GramletError(
+            f"the counts are from another tokenizer: the model's lacks {len(unknown):,} of their "
+            f"{len(tokens):,} tokens, such as {unknown[0]!r}"
+        )
+    return [vocabulary[token] for token in tokens]
+
+
+def _tokenizer_size(model: Any, tokenizer: Any) -> int | None:
+    return len(_own(model, tokenizer).get_vocab()) if tokenizer is not None or model.name_or_path else None
+
+
+def _own(model: Any, tokenizer: Any) -> Any:
+    if tokenizer is not None:
+        return tokenizer
+    if not model.name_or_path:
+        raise GramletError("the model was not loaded from a checkpoint, so pass its tokenizer as `tokenizer`")
+    return pretrained_tokenizer(open_model(model.name_or_path))

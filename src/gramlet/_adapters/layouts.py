@@ -1,0 +1,56 @@
+"""Where each architecture keeps its blocks and their projections. Supporting another takes one line."""
+
+from typing import Any, NamedTuple
+
+from transformers import PreTrainedModel
+
+from gramlet._errors import GramletError
+from gramlet._memory.layer import Shape
+
+
+class Layout(NamedTuple):
+    blocks: str  # within the base model
+    attention: str  # within a block
+    projections: dict[str, str]  # within the attention, by the sites whose outputs lie side by side in each
+
+
+LLAMA = Layout("layers", "self_attn", {"q": "q_proj", "k": "k_proj", "v": "v_proj", "o": "o_proj"})
+LIKE_LLAMA = "gemma gemma2 gemma3_text granite llama mistral mixtral olmo2 qwen2 qwen3 qwen3_moe smollm3"
+LAYOUTS = dict.fromkeys(LIKE_LLAMA.split(), LLAMA) | {
+    "gpt2": Layout("h", "attn", {"qkv": "c_attn", "o": "c_proj"}),
+    "phi": Layout("layers", "self_attn", LLAMA.projections | {"o": "dense"}),
+    "phi3": Layout("layers", "self_attn", {"qkv": "qkv_proj", "o": "o_proj"}),
+}
+
+
+def layout_of(model: Any) -> Layout:
+    if not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:
+        raise GramletError(
+            f"X-GRAM attaches to a language model of transformers, as AutoModelForCausalLM loads it, "
+            f"and this is a {type(model).__name__}"
+        )
+    if model.config.model_type not in LAYOUTS:
+        raise GramletError(
+            f"X-GRAM does not support the architecture {model.config.model_type!r}; "
+            f"it supports {', '.join(sorted(LAYOUTS))}"
+        )
+    return LAYOUTS[model.config.model_type]
+
+
+def blocks_of(model: Any) -> list[Any]:
+    path = layout_of(model).blocks
+    return list(model.base_model.get_submodule(path))
+
+
+def shape_of(model: Any) -> Shape:
+    blocks, config = len(blocks_of(model)), model.config
+    heads, ends = config.num_attention_heads, config.eos_token_id
+    return Shape(
+        vocabulary=model.get_input_embeddings().num_embeddings,
+        blocks=blocks,
+        hidden=config.hidden_size,
+        query_heads=heads,
+        key_value_heads=getattr(config, "num_key_value_heads", None) or heads,
+        head_size=getattr(config, "head_dim", None) or config.hidden_size // heads,
+        end_tokens=(ends,) if isinstance(ends, int) else tuple(ends or ()),
+    )

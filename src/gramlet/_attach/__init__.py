@@ -1,0 +1,1 @@
+"""Joining a pack to the checkpoint that it was made from."""

@@ -1,0 +1,123 @@
+"""`attach`: write a checkpoint that runs on a pack."""
+
+import copy
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from gramlet._arguments import Location
+from gramlet._attach.attached import (
+    ATTACHMENT,
+    GUARD_FILE,
+    GUARD_TENSOR,
+    PACK_FOLDER,
+    VERSION,
+    attached_tables,
+)
+from gramlet._attach.backbone import Backbone
+from gramlet._attach.matching import check_match
+from gramlet._errors import GramletError
+from gramlet._files import (
+    explain_full_disk,
+    replacing,
+    require_space,
+    write_json,
+    write_text,
+)
+from gramlet._pack.manifest import CALIBRATIONS, MANIFEST, dump_manifest
+from gramlet._pack.pack import Pack, open_pack
+from gramlet._progress import Odometer, Progress
+from gramlet._sources.models import is_adapter, located_name, open_model, portable_name, side_files
+from gramlet._sources.tensors import INDEX_SUFFIX, Checkpoint
+
+
+def attach(
+    checkpoint: Location,
+    pack: Location,
+    out: Location,
+    *,
+    level: int | None = None,
+    revision: str | None = None,
+    trust_pack: bool = False,
+    progress: Progress | None = None,
+) -> Path:
+    """Make the folder `out` a checkpoint that runs on `pack`, and return it.
+
+    The backbone and the pack are linked and the original tables are left out. Only gramlet loads the result.
+
+    Args:
+        checkpoint, pack: folders or Hub ids.
+        out: a new or empty folder. It appears whole or not at all.
+        level: 1 links a ladder's first level alone.
+        revision: a branch, tag or commit, for a checkpoint on the Hub.
+        trust_pack: accept the pack although the checkpoint's rows are absent or unreadable.
+        progress: called with the bytes of the backbone done, and its bytes in all.
+    """
+    target = Path(out).resolve()
+    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+        raise GramletError(f"{out} exists: attach needs a new or empty folder")
+    source, opened = open_model(checkpoint, revision), open_pack(pack, level=level)
+    backbone = Backbone(source, opened)
+    check_match(source, opened, trust_pack)
+    if left := [name for name in attached_tables(source) if name not in opened]:
+        raise GramletError(f"{source} keeps {left[0]} in its own pack, and {opened.path} does not have it")
+    require_space(target, backbone.bytes_to_copy)
+
+    with (
+        explain_full_disk(target, "free some space, then run the command again"),
+        replacing(target) as folder,
+    ):
+        _place_pack(opened, folder / PACK_FOLDER)
+        for file in side_files(source):
+            shutil.copyfile(source.store.fetch(file), folder / file)
+        weight_map = _place_backbone(backbone, folder, progress)
+        index = {"metadata": {"total_size": backbone.bytes}, "weight_map": weight_map}
+        write_json(index, folder / f"model{INDEX_SUFFIX}")
+        write_json(_attached_config(source, opened, target), folder / "config.json")
+    return Path(out)
+
+
+def _place_pack(pack: Pack, folder: Path) -> None:
+    folder.mkdir(parents=True)
+    if pack._level:  # with a manifest of its own, a ladder's first level is a whole pack
+        write_text(dump_manifest(pack._manifest).decode(), folder / MANIFEST)
+    else:
+        _link(pack.path / MANIFEST, folder / MANIFEST)
+    for file in (*pack._manifest.files, *(path.name for path in pack.path.glob(CALIBRATIONS))):
+        _link(pack.path / file, folder / file)
+
+
+def _place_backbone(backbone: Backbone, folder: Path, progress: Progress | None) -> dict[str, str]:
+    advance = Odometer(backbone.bytes, progress)
+    weight_map = {GUARD_TENSOR: GUARD_FILE}
+    for number, file in enumerate(sorted(backbone.files), 1):
+        # Never model.safetensors, which transformers would load without looking at the index.
+        name = f"backbone-{number:05}-of-{len(backbone.files):05}.safetensors"
+        if backbone.is_whole(file):
+            _link(backbone.checkpoint.store.fetch(file), folder / name)
+            advance(backbone.bytes_in(file))
+        else:
+            backbone.extract(file, folder / name, advance)
+        weight_map |= {tensor.name: name for tensor in backbone.files[file]}
+    return weight_map
+
+
+def _attached_config(source: Checkpoint, pack: Pack, target: Path) -> dict[str, Any]:
+    config = copy.deepcopy(dict(source.config))
+    match config.get("base"):
+        case {"name": str(name)} if is_adapter(source):
+            config["base"]["name"] = portable_name(located_name(name, Path(str(source))), target)
+    config.pop("transformers_weights", None)  # would point transformers past the index
+    text_model = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    tables = {entry.name: entry.id for entry in pack._manifest.tables}
+    text_model[ATTACHMENT] = {"version": VERSION, "path": PACK_FOLDER, "tables": tables}
+    return config
+
+
+def _link(source: Path, target: Path) -> None:
+    """A hard link outlives the source, which the user may well delete; a symbolic one crosses disks."""
+    try:
+        os.link(source.resolve(strict=True), target)
+    except OSError:
+        target.symlink_to(source.resolve(strict=True))

@@ -1,0 +1,47 @@
+"""An attached checkpoint: a backbone, and the pack that was matched to it.
+
+config.json                    the source's, with `ngram_pack` among the keys of the text model
+model.safetensors.index.json   the backbone, and a guard
+backbone-*.safetensors
+pack/
+"""
+
+import fnmatch
+
+from gramlet._errors import GramletError
+from gramlet._pack.manifest import CALIBRATIONS, MANIFEST, read_manifest
+from gramlet._pack.pack import Pack, up_to
+from gramlet._sources.config import setting
+from gramlet._sources.tensors import Checkpoint
+
+ATTACHMENT, VERSION, PACK_FOLDER = "ngram_pack", 1, "pack"
+# Stock loaders run on a table that is merely absent, but all refuse an index that lists an absent file.
+GUARD_TENSOR, GUARD_FILE = "ngram_pack", "tables-are-in-a-pack--load-with-gramlet.safetensors"
+
+
+def attached_tables(checkpoint: Checkpoint) -> dict[str, str]:
+    """The id of each table that `checkpoint` keeps in its pack; none if it is not an attached one."""
+    match setting(checkpoint.config, ATTACHMENT):
+        case None if GUARD_TENSOR not in checkpoint.names:
+            return {}
+        case {"version": int(version)} if version > VERSION:
+            raise GramletError(
+                f"{checkpoint} was attached in the newer format version {version}, and this gramlet reads "
+                f"up to {VERSION}: upgrade gramlet"
+            )
+        case {"version": 1, "path": path, "tables": dict(tables)} if path == PACK_FOLDER and tables:
+            return tables
+    raise GramletError(f"{ATTACHMENT} in the config.json of {checkpoint} is damaged: attach the pack again")
+
+
+def attached_pack(checkpoint: Checkpoint, threads: int | None = None, level: int | None = None) -> Pack:
+    """The pack of an attached checkpoint, which must still be the one that was matched to it."""
+    tables = attached_tables(checkpoint)
+    folder = checkpoint.store.fetch(f"{PACK_FOLDER}/{MANIFEST}").parent
+    manifest = read_manifest(folder)
+    if {entry.name: entry.id for entry in manifest.tables} != tables:
+        raise GramletError(f"{folder} is not the pack that was attached to {checkpoint}: attach it again")
+    stored = (file.removeprefix(f"{PACK_FOLDER}/") for file in checkpoint.store.files)
+    for file in (*up_to(level, manifest).files, *fnmatch.filter(stored, CALIBRATIONS)):
+        checkpoint.store.fetch(f"{PACK_FOLDER}/{file}")
+    return Pack(folder, threads, level)

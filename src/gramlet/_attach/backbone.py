@@ -1,0 +1,106 @@
+"""A checkpoint less its tables."""
+
+import hashlib
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from gramlet._attach.attached import GUARD_TENSOR
+from gramlet._errors import GramletError
+from gramlet._families.discovery import family_of
+from gramlet._files import (
+    TensorSpec,
+    explain_full_disk,
+    locked,
+    replacing,
+    require_space,
+    safetensors_layout,
+    sync,
+    write_at,
+)
+from gramlet._sources.fingerprint import fingerprint
+from gramlet._sources.scales import SCALE_SUFFIXES
+from gramlet._sources.stores import LocalStore
+from gramlet._sources.tensors import Checkpoint, Tensor
+
+COPY_BYTES = 2**26
+
+
+class Backbone:
+    """The tensors of a checkpoint other than those of `tables`, file by file."""
+
+    def __init__(self, checkpoint: Checkpoint, tables: Iterable[str]) -> None:
+        self.checkpoint = checkpoint
+        left_out = {GUARD_TENSOR, *(name for table in tables for name in table_tensors(checkpoint, table))}
+        self.files: dict[str, list[Tensor]] = defaultdict(list)
+        for name, file in checkpoint.names.items():
+            if name not in left_out:
+                self.files[file].append(checkpoint.tensor(name))
+
+    def is_whole(self, file: str) -> bool:
+        """Whether the file holds nothing else."""
+        return len(self.files[file]) == len(self.checkpoint.header(file))
+
+    def bytes_in(self, file: str) -> int:
+        return sum(tensor.size for tensor in self.files[file])
+
+    @property
+    def bytes(self) -> int:
+        return sum(map(self.bytes_in, self.files))
+
+    @property
+    def bytes_to_copy(self) -> int:
+        return sum(self.bytes_in(file) for file in self.files if not self.is_whole(file))
+
+    def fingerprint(self) -> str:
+        """The same for a checkpoint and for its attached form."""
+        return fingerprint(tensor for tensors in self.files.values() for tensor in tensors)
+
+    def local_file(self, file: str) -> Path:
+        """One with this share of the backbone. Of a Hub file that has a table too, an excerpt."""
+        from huggingface_hub import cached_assets_path, try_to_load_from_cache
+
+        store = self.checkpoint.store
+        if isinstance(store, LocalStore) or self.is_whole(file):
+            return store.fetch(file)
+        if isinstance(whole := try_to_load_from_cache(store.location, file, revision=store.revision), str):
+            return Path(whole)
+        contents = hashlib.sha256(repr((file, [t.name for t in self.files[file]])).encode()).hexdigest()
+        folder = cached_assets_path("gramlet", store.location, str(store.revision))
+        excerpt = folder / f"{contents[:16]}.safetensors"
+        if excerpt.exists():  # without the lock, which a read-only cache would refuse
+            return excerpt
+        with explain_full_disk(folder, "free some space, or point HF_HOME at another disk"), locked(folder):
+            if not excerpt.exists():
+                require_space(folder, self.bytes_in(file))
+                with replacing(excerpt) as draft:
+                    self.extract(file, draft)
+        return excerpt
+
+    def extract(self, file: str, target: Path, advance: Callable[[int], object] = lambda count: None) -> None:
+        """Copy a file's share of the backbone by byte range, so that the table beside it is never read."""
+        specs = {}
+        for tensor in self.files[file]:
+            item_bytes, spare = divmod(tensor.size, max(1, math.prod(tensor.shape)))
+            if spare:
+                raise GramletError(f"{tensor} has values of less than a byte, and shares {file} with a table")
+            specs[tensor.name] = TensorSpec(tensor.dtype, tensor.shape, item_bytes)
+        layout = safetensors_layout(specs, {"format": "pt"})
+        write_at(target, 0, layout.header)
+        for tensor in self.files[file]:
+            for start in range(0, tensor.size, COPY_BYTES):
+                data = tensor.store.read(file, tensor.offset + start, min(COPY_BYTES, tensor.size - start))
+                write_at(target, layout.offsets[tensor.name] + start, data)
+                advance(len(data))
+        sync(target)
+
+
+def table_tensors(checkpoint: Checkpoint, table: str) -> list[str]:
+    """The tensors that hold `table` in any quantisation: shards, scales and codes."""
+    module = table.removesuffix("weight")
+    if family_of(table):
+        return [name for name in checkpoint.names if name.startswith(module)]
+    # Some plain embeddings have parameters of their own, such as a norm.
+    names = (table, *(module + suffix for suffix in SCALE_SUFFIXES))
+    return [name for name in names if name in checkpoint.names]

@@ -1,1 +1,0 @@
-"""Find the tables of a checkpoint and read ranges of their rows."""

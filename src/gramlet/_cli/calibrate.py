@@ -1,0 +1,46 @@
+"""`gramlet calibrate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import gramlet
+from gramlet._cli.display import meter, print_table
+from gramlet._cli.options import Context, Device, Dtype, MaxTokens, Model, Revision
+
+
+def calibrate(
+    checkpoint: Model,
+    text: Annotated[list[Path], Option(help="Plain text or JSONL, like what will be served. Repeatable.")],
+    pack: Annotated[
+        str | None, Argument(help="A ladder's folder. An attached checkpoint needs none.")
+    ] = None,
+    bits_read: Annotated[float, Option(help="The budget to show thresholds for. All are stored.")] = 1.5,
+    max_tokens: MaxTokens = 131_072,
+    context: Context = None,
+    dtype: Dtype = None,
+    device: Device = None,
+    revision: Revision = None,
+    trust_pack: Annotated[bool, Option("--trust-pack", help="Although the rows cannot be compared.")] = False,
+) -> None:
+    """Turn sample text into a ladder's thresholds."""
+    with meter("calibrating", "tokens") as progress:
+        result = gramlet.calibrate(
+            checkpoint,
+            pack,
+            text=text,
+            bits_read=bits_read,
+            max_tokens=max_tokens,
+            context=context,
+            dtype=dtype,
+            device_map=device,
+            revision=revision,
+            trust_pack=trust_pack,
+            progress=progress,
+        )
+    print(f"At {bits_read:g} bits read, a lookup reads a level if its score is above:")
+    levels = range(2, 2 + len(result["thresholds"]["damage"]))
+    rows = ([policy, *(f"{cut:.4g}" for cut in cuts)] for policy, cuts in result["thresholds"].items())
+    print_table(["policy", *(f"level {level}" for level in levels)], rows)
+    print(f"Wrote {result['path']} from {result['tokens']:,} tokens.")

@@ -1,0 +1,135 @@
+"""`gramlet plan`."""
+
+import json
+from typing import Annotated, Any
+
+from typer import Option
+
+import gramlet
+from gramlet._cli.display import describe_kernels, format_duration, meter, print_table, shape_cells
+from gramlet._cli.options import AsJson, Revision, Source, Tensors, Threads
+from gramlet._files import format_bytes
+from gramlet._plan.fit import GPU_SHARE, HOST_SHARE
+
+STATISTICS = {
+    "kurtosis": "kurtosis",
+    "spectral_flatness": "spectral flatness",
+    "top_direction": "top direction",
+    "norm_spread": "norm p99/p1",
+    "neighbour_cosine": "nearest cosine",
+}
+
+
+def plan(
+    source: Source,
+    tensor: Tensors = None,
+    threads: Threads = None,
+    revision: Revision = None,
+    gpus: Annotated[int | None, Option(help="How many GPUs will serve the model.  [default: 1]")] = None,
+    gpu_memory: Annotated[str | None, Option(help="Of each GPU, as in 80GB. Shows what fits.")] = None,
+    host_memory: Annotated[str | None, Option(help="The machine's RAM, as in 512GiB.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Estimate size, error and time for each format from a sample, and show which fit a machine."""
+    with meter("sampling"):
+        report = gramlet.plan(
+            source,
+            tensor=tensor,
+            threads=threads,
+            revision=revision,
+            gpus=gpus,
+            gpu_memory=gpu_memory,
+            host_memory=host_memory,
+        )
+    if as_json:
+        print(json.dumps(report, indent=1))
+        return
+    print_table(
+        ("table", "rows", "width", "stored as", "size", "means", "zero rows"),
+        (
+            (
+                *shape_cells(t),
+                t["source_dtype"],
+                format_bytes(t["source_bytes"]),
+                str(t["means"]),
+                f"{t['zero_rows']:.1%}",
+            )
+            for t in report["tables"]
+        ),
+    )
+    print(f"\nEncoding time is for {describe_kernels(report['threads'])}, and leaves out reading the source.")
+    print_table(
+        ("format", "size", "level 1", "error", "time"),
+        (
+            (
+                row["flags"],
+                f"{format_bytes(report['source_bytes'])} to {format_bytes(row['bytes'])}",
+                format_bytes(row["first_level_bytes"]) if row["codec"] != "cp" else "",
+                "unknown" if row["error"] is None else f"{row['error']:.4f}",
+                format_duration(row["seconds"]),
+            )
+            for row in report["formats"]
+        ),
+    )
+    _print_premises(report["tables"])
+    if "fit" in report:
+        _print_fit(report["fit"])
+
+
+def _print_premises(tables: list[dict[str, Any]]) -> None:
+    premises = {table["name"]: table["premise"] for table in tables}
+    print(
+        "\nThe codec assumes independent Gaussian rows. In brackets: such rows, in a sample of the same size."
+    )
+    print_table(
+        ("table", *STATISTICS.values()),
+        (
+            (name, *(f"{premise['rows'][key]:.3g} ({premise['gaussian'][key]:.3g})" for key in STATISTICS))
+            for name, premise in premises.items()
+            if premise
+        ),
+    )
+    for name, premise in premises.items():
+        findings = premise["findings"] if premise else ["too few non-zero rows in the sample to tell"]
+        for finding in findings or ["the assumption holds"]:
+            print(f"{name}: {finding}")
+
+
+def _print_fit(fit: dict[str, Any]) -> None:
+    machine, options = fit["machine"], fit["options"]
+    print(
+        f"\nOn {machine['gpus']} x {format_bytes(machine['gpu_bytes'])} of GPU and "
+        f"{format_bytes(machine['host_bytes'])} of host memory, beside a backbone of "
+        f"{format_bytes(fit['backbone_bytes'])}. Weights may take {GPU_SHARE:.0%} of a GPU, and "
+        f"{HOST_SHARE:.0%} of the host."
+    )
+    print_table(
+        ("format", "placement", "fits", "on each GPU", "left there", "host", "frees"),
+        (
+            (
+                option["flags"] or "original",
+                _placement(option),
+                "yes" if option["fits"] else "no",
+                format_bytes(option["gpu_bytes"]),
+                format_bytes(option["gpu_free_bytes"]) if option["gpu_free_bytes"] > 0 else "",
+                format_bytes(option["host_bytes"]) if option["host_bytes"] else "",
+                _freed(option),
+            )
+            for option in options
+        ),
+    )
+    if fit["note"]:
+        print(fit["note"])
+    if not (suggested := [option for option in options if option["suggested"]]):
+        print("No pack fits this machine.")
+    for option in suggested:
+        print(f"\nFor {option['flags']} in {_placement(option)}:", *option["commands"], sep="\n  ")
+
+
+def _placement(option: dict[str, Any]) -> str:
+    return option["placement"] + (f" + {option['deeper']}" if option["deeper"] else "")
+
+
+def _freed(option: dict[str, Any]) -> str:
+    memory = "GPU" if option["placement"] == "cuda" else "host"
+    return f"{format_bytes(option['freed_bytes'])} of {memory}" if option["freed_bytes"] > 0 else ""

@@ -1,0 +1,1 @@
+"""Source tables to a pack, and back."""

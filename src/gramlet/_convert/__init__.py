@@ -1,1 +1,0 @@
-"""The jobs that join checkpoints, codecs and packs."""

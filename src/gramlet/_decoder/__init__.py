@@ -1,0 +1,1 @@
+"""The small decoder that `train` fits, and its checkpoint."""

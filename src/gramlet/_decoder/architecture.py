@@ -1,0 +1,59 @@
+"""A decoder's shape in one vocabulary for all families, and its config.json in each family's own."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from gramlet._errors import GramletError
+from gramlet._memory.deepseek import EngramMemory
+from gramlet._memory.layer import Memory, Sizes, vocabulary_size
+from gramlet._memory.longcat import LongCatMemory
+from gramlet._memory.qwen import PleMemory
+from gramlet._memory.xgram import XGram
+from gramlet._sources.config import DECODER_TYPE
+
+FORMAT_VERSION = 1
+MEMORIES: dict[str, type[Memory]] = {
+    "none": Memory,
+    "engram": EngramMemory,
+    "qwen": PleMemory,
+    "longcat": LongCatMemory,
+    "xgram": XGram,
+}
+
+
+def memory_named(name: object) -> type[Memory]:
+    if not isinstance(name, str) or name not in MEMORIES:
+        raise GramletError(f"unknown memory family {name!r}: choose from {', '.join(MEMORIES)}")
+    return MEMORIES[name]
+
+
+@dataclass(frozen=True)
+class Architecture(Sizes):
+    hidden_size: int = 256
+    context: int = 256  # tokens per training sequence
+    streams: int | None = None  # residual streams: 4, but 1 for LongCat and X-GRAM
+
+    def config(self, memory: str, tokenizer: Tokenizer, eos: int) -> dict[str, Any]:
+        """The contents of config.json."""
+        kind = memory_named(memory)
+        if self.xgram and "xgram" not in kind.sizes:
+            raise GramletError(f"the settings describe an X-GRAM, but the memory is {memory!r}: choose xgram")
+        return {
+            "model_type": DECODER_TYPE,
+            "format_version": FORMAT_VERSION,
+            "architectures": ["GramletForCausalLM"],
+            "memory": memory,
+            "vocab_size": vocabulary_size(tokenizer),
+            "eos_token_id": eos,
+            "hidden_size": self.hidden_size,
+            "intermediate_size": 3 * self.hidden_size,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.attention_heads,
+            "max_position_embeddings": self.context,
+            "rms_norm_eps": 1e-6,
+            kind.streams_key: self.streams or kind.default_streams,
+            **({"num_key_value_heads": self.key_value_heads} if self.key_value_heads else {}),
+            **kind.config_keys(self, tokenizer, eos),
+        }

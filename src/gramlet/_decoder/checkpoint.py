@@ -1,0 +1,113 @@
+"""A trained decoder on disk: an ordinary checkpoint folder whose tables have their family's real names."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+
+from gramlet._decoder.architecture import FORMAT_VERSION
+from gramlet._decoder.decoder import Decoder
+from gramlet._errors import GramletError
+from gramlet._files import read_json, replacing, write_json, write_text
+from gramlet._memory.layer import memories_of
+from gramlet._memory.tables import Table, TableEmbedding, check_shape, unallocated_table
+from gramlet._sources.config import DECODER_TYPE
+
+CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+RECORD = "training.json"  # the training run's inputs and, once it has finished, its result
+
+
+def describe_decoder(model: Decoder, folder: Path) -> None:
+    """Write all but the weights. config.json comes last, so a folder that has one is whole."""
+    write_text(model.tokenizer.to_str(), folder / TOKENIZER)
+    eos = model.tokenizer.id_to_token(model.eos)
+    for_transformers = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": eos, "pad_token": eos}
+    write_json(for_transformers, folder / TOKENIZER_CONFIG)
+    write_json(vars(model.config), folder / CONFIG)
+
+
+def load_decoder(
+    folder: str | os.PathLike[str], tables: Mapping[str, Table] | None = None, weights: Path | None = None
+) -> Decoder:
+    """The model in `folder`, on the CPU in float32, with its tokenizer as `.tokenizer`.
+
+    `tables` stand in for the tables of the same names, which are then neither read nor allocated,
+    and need not be in the folder. `weights` is the file of the other tensors, if it is not the folder's own.
+    """
+    folder = Path(folder)
+    config = read_json(folder / CONFIG)
+    if config.get("model_type") != DECODER_TYPE:
+        raise GramletError(
+            f"{folder} holds a {config.get('model_type')!r} model, not one from `gramlet train`"
+        )
+    if config.get("format_version") != FORMAT_VERSION:
+        raise GramletError(
+            f"{folder} has checkpoint format {config.get('format_version')!r}, "
+            f"but this gramlet reads format {FORMAT_VERSION}: upgrade gramlet"
+        )
+    with torch.random.fork_rng(devices=[]):  # the initial weights are overwritten; leave the caller's seed be
+        model = Decoder(config, read_tokenizer(folder / TOKENIZER), unallocated_table)
+    for name, table in (tables or {}).items():
+        _replace_table(model, name, table)
+    model.load_state_dict(_read_weights(model, weights or folder / WEIGHTS), assign=True)
+    for memory in memories_of(model).values():
+        memory.check_served_tables()
+    return model.eval()
+
+
+def _replace_table(model: Decoder, name: str, table: Table) -> None:
+    embeddings = {
+        f"{path}.weight": module for path, module in model.named_modules() if isinstance(module, nn.Embedding)
+    }
+    if name not in embeddings:
+        raise GramletError(f"the model has no table {name}; it has {', '.join(embeddings)}")
+    if not (model.memory_kind.folds_tables and name in model.tables()):  # else the memory checks, once loaded
+        check_shape(name, table, embeddings[name].weight.shape)
+    model.set_submodule(name.removesuffix(".weight"), TableEmbedding(table))
+
+
+def _read_weights(model: Decoder, path: Path) -> dict[str, Tensor]:
+    weights = {}
+    try:
+        with safe_open(path, framework="pt") as file:
+            for name, expected in model.state_dict().items():
+                pieces = [file.get_tensor(stored) for stored in model.stored_names(name)]
+                shapes = [list(piece.shape) for piece in pieces]
+                needed = [list(piece.shape) for piece in _split(expected, len(pieces))]
+                if shapes != needed:
+                    raise GramletError(f"{path} has {name} as {shapes}, but {CONFIG} describes {needed}")
+                # A copy, which outlives the file.
+                weights[name] = (
+                    torch.cat([piece.flatten() for piece in pieces]).view_as(expected).to(expected.dtype)
+                )
+    except (OSError, SafetensorError) as error:
+        raise GramletError(f"cannot load {path}: {error}") from error
+    return weights
+
+
+def _split(tensor: Tensor, parts: int) -> tuple[Tensor, ...]:
+    return tensor.tensor_split(parts) if parts > 1 else (tensor,)  # a scalar has no axis to split
+
+
+def read_tokenizer(path: Path) -> Tokenizer:
+    try:
+        return Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise GramletError(f"cannot read {path} as a tokenizer.json: {error}") from error
+
+
+def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+    with replacing(path) as draft:
+        draft.touch()
+        mode = draft.stat().st_mode  # what the umask allows; safetensors would let only the owner read
+        try:
+            save_file({name: tensor.cpu() for name, tensor in tensors.items()}, draft, {"format": "pt"})
+        except SafetensorError as error:
+            raise GramletError(f"cannot write {path}: {error}") from error
+        draft.chmod(mode)

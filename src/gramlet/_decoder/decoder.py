@@ -1,0 +1,157 @@
+"""A small causal language model with any of the memories, called like a transformers one."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+
+from gramlet._decoder.architecture import memory_named
+from gramlet._decoder.block import Block, rotations
+from gramlet._errors import GramletError
+from gramlet._memory.layer import Shape, memories_of
+from gramlet._memory.tables import NewTable, trainable_table
+from gramlet._memory.timeline import Cache, Timeline
+from gramlet._memory.xgram import XGram
+from gramlet._sources.config import Config, end_token, integer, setting
+
+INITIAL_EMBEDDING_RMS = 0.3
+
+
+@dataclass
+class DecoderOutput:
+    logits: Tensor  # [batch, new, vocabulary]
+    past_key_values: Cache | None
+
+
+class Decoder(nn.Module):
+    """Built from the keys of config.json, which `config` then offers as attributes."""
+
+    def __init__(self, config: Config, tokenizer: Tokenizer, new_table: NewTable = trainable_table) -> None:
+        super().__init__()
+        self.memory_kind = memory_named(setting(config, "memory"))
+        self.config = SimpleNamespace(**config)
+        self.tokenizer = tokenizer
+        self.eos = end_token(config)
+        self.streams = integer(config, self.memory_kind.streams_key)
+        vocabulary, hidden = integer(config, "vocab_size"), integer(config, "hidden_size")
+        heads, eps = integer(config, "num_attention_heads"), setting(config, "rms_norm_eps", 1e-6)
+        if hidden % (2 * heads):
+            raise GramletError(
+                f"hidden_size {hidden} does not divide into {heads} attention heads of even size"
+            )
+        self.head_size, key_value_heads = hidden // heads, integer(config, "num_key_value_heads", heads)
+        if heads % key_value_heads:
+            raise GramletError(
+                f"{heads} attention heads cannot share {key_value_heads} key-value heads evenly"
+            )
+
+        # The backbone comes first, so that one seed gives it the same weights with and without memory.
+        self.embed_tokens = nn.Embedding(vocabulary, hidden)
+        nn.init.normal_(self.embed_tokens.weight, std=INITIAL_EMBEDDING_RMS)
+        blocks = [
+            Block(
+                index,
+                hidden,
+                integer(config, "intermediate_size"),
+                (heads, key_value_heads),
+                self.streams,
+                eps,
+            )
+            for index in range(integer(config, "num_hidden_layers"))
+        ]
+        self.layers = nn.ModuleList(blocks)
+        self.norm = nn.RMSNorm(hidden, eps)
+        self.lm_head = nn.Linear(hidden, vocabulary, bias=False)
+
+        # A memory joins the token embedding, signals to every block, or lies within one.
+        self.ngram_embeddings: nn.Module | None = None
+        self.xgram: XGram | None = None
+        shape = Shape(vocabulary, len(blocks), hidden, heads, key_value_heads, self.head_size, (self.eos,))
+        for path, layer in self.memory_kind.build(config, shape, tokenizer, new_table).items():
+            owner, _, name = path.rpartition(".")
+            setattr(self.get_submodule(owner), name, layer)
+
+    @property
+    def device(self) -> torch.device:
+        return self.lm_head.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.lm_head.weight.dtype
+
+    def tables(self) -> dict[str, nn.Module]:
+        """The module behind each memory table, by the table's name in a pack."""
+        tables = [table for memory in memories_of(self).values() for table in memory.tables()]
+        return {f"{name}.weight": module for name, module in self.named_modules() if module in tables}
+
+    def stored_names(self, name: str) -> list[str]:
+        return self.memory_kind.stored_names(vars(self.config), name)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: Cache | None = None,
+        use_cache: bool = False,
+        logits_to_keep: int = 0,
+    ) -> DecoderOutput:
+        """Logits for [batch, new] tokens, or for the last few. A cache that is passed in grows in place."""
+        cache = past_key_values or (Cache() if use_cache else None)
+        timeline = Timeline(input_ids, self.config.vocab_size, attention_mask, position_ids, cache)
+        return DecoderOutput(self.lm_head(self.final_states(timeline)[:, -logits_to_keep:]), cache)
+
+    def final_states(self, timeline: Timeline) -> Tensor:
+        """What the output head reads, [batch, new, hidden]."""
+        signal = self.xgram and self.xgram(timeline)
+        embedded = self.embed_tokens(timeline.tokens)
+        if self.ngram_embeddings:
+            embedded = self.ngram_embeddings(embedded, timeline)
+        hidden = embedded[..., None, :].expand(-1, -1, self.streams, -1)
+        rotation = rotations(timeline.positions, self.head_size)
+        for index, block in enumerate(self.layers):
+            hidden = block(hidden, timeline, rotation, signal.at(index) if signal else {})
+        timeline.commit()
+        return self.norm(hidden.mean(dim=-2))
+
+    @torch.no_grad()
+    def generate(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        *,
+        max_new_tokens: int = 20,
+        do_sample: bool = False,
+        temperature: float = 1.0,
+        pad_token_id: int | None = None,
+    ) -> Tensor:
+        """The prompts, padded on either side, followed by their continuations. Greedy unless `do_sample`.
+
+        A sequence ends with its end-of-text token; `pad_token_id`, by default that token, fills the rest.
+        """
+        if not temperature > 0:
+            raise GramletError(f"temperature must be positive, not {temperature}")
+        cache = Cache()
+        timeline = Timeline(input_ids, self.config.vocab_size, attention_mask, cache=cache)
+        if not timeline.real.any(dim=1).all():
+            raise GramletError("every prompt needs at least one token that is not padding")
+        sequences = torch.arange(len(input_ids), device=input_ids.device)
+        ended = torch.zeros_like(sequences, dtype=torch.bool)
+        columns = [input_ids]
+        for _ in range(max_new_tokens):
+            last_real = timeline.real.cumsum(dim=1).argmax(dim=1)
+            logits = self.lm_head(self.final_states(timeline)[sequences, last_real]).float()
+            if do_sample:
+                tokens = torch.multinomial((logits / temperature).softmax(dim=-1), 1)[:, 0]
+            else:
+                tokens = logits.argmax(dim=-1)
+            columns.append(
+                tokens.masked_fill(ended, self.eos if pad_token_id is None else pad_token_id)[:, None]
+            )
+            ended |= tokens == self.eos
+            if ended.all():
+                break
+            timeline = Timeline(tokens[:, None], self.config.vocab_size, cache=cache)
+        return torch.cat(columns, dim=1)

@@ -1,1 +1,0 @@
-"""Run models on packs, in the libraries that people already use."""

@@ -1,0 +1,195 @@
+"""One model against any number of packs and baselines."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gramlet._arguments import Location, as_list, require_extra, warn_unused
+from gramlet._attach.attached import attached_tables
+from gramlet._attach.backbone import Backbone
+from gramlet._attach.matching import check_match
+from gramlet._errors import GramletError
+from gramlet._evaluation.baselines import BASELINES
+from gramlet._families.discovery import family_tables, find_tables
+from gramlet._gaterq import calibration
+from gramlet._models import loading
+from gramlet._pack.pack import Pack, open_pack
+from gramlet._progress import Progress
+from gramlet._schema import convert
+from gramlet._sources.config import integer
+from gramlet._sources.matrix import Matrix
+from gramlet._sources.models import open_model
+from gramlet._sources.tensors import Checkpoint
+from gramlet._text.facts import read_facts
+from gramlet._text.inputs import existing_files, window_length
+
+REPORT_VERSION = 1
+DEFAULT_TOKENS = 32_768
+
+
+def evaluate(
+    checkpoint: Location,
+    pack: Location | Sequence[Location] | None = None,
+    *,
+    text: Location | Sequence[Location] | None = None,
+    facts: Location | None = None,
+    baselines: Sequence[str] | None = None,
+    bits_read: Sequence[float] | None = None,
+    policies: Sequence[str] | None = None,
+    recompute_gate: bool = False,
+    prompt: str | None = None,
+    max_tokens: int = DEFAULT_TOKENS,
+    context: int | None = None,
+    json_file: Location | None = None,
+    report: Location | None = None,
+    dtype: Any = None,
+    device_map: Any = None,
+    revision: str | None = None,
+    progress: Progress | None = None,
+) -> dict[str, Any]:
+    """Measure a model with its own tables, with each baseline and on each pack. Returns plain data.
+
+    Args:
+        text: plain text or JSONL files, for KL, top-1 agreement and perplexity.
+        facts: a TSV, CSV or JSONL file with PopQA's columns, for recall by popularity.
+        baselines: of zeroed, min-max, best-step, codebook and low-rank; by default, all.
+        bits_read, policies, recompute_gate: how ladders are swept; by default, every policy that applies.
+        prompt: a template with {question} in it.
+        max_tokens, context: how many tokens of text to read, in windows of what length.
+        json_file, report: where to write the results as JSON, and as a self-contained HTML page.
+        progress: called with the tokens done and the tokens in all.
+    The other arguments are those of `load_model`.
+    """
+    require_extra(*["matplotlib"] if report else [])
+    from gramlet._evaluation.diagnostics import diagnose
+    from gramlet._evaluation.study import Candidate, Study, Sweep
+    from gramlet._evaluation.tables import original_table
+    from gramlet._gaterq.sites import find_sites
+    from gramlet._memory.timeline import Timeline
+    from gramlet._text.workloads import Workload, fact_items, text_items
+
+    texts, known = existing_files(text), [f for path in existing_files(facts) for f in read_facts(path)]
+    if not texts and not known:
+        raise GramletError("there is nothing to measure on: give text, facts or both")
+    if unknown := [name for name in baselines or () if name not in BASELINES]:
+        raise GramletError(f"unknown baseline {unknown[0]!r}: choose from {', '.join(BASELINES)}")
+    _check_outputs([json_file, report], [*texts, *existing_files(facts)])
+    source = open_model(checkpoint, revision)
+    if attached_tables(source):
+        raise GramletError(
+            f"{source} is attached, so it has no original tables to compare with: use its source"
+        )
+    row_updates = _row_updates(source)
+    packs = [open_pack(location) for location in as_list(pack)]
+    for opened in packs:
+        check_match(source, opened, trust_pack=True)  # unreadable rows are refused next, with their own cause
+    matrices = _replaced_tables(source, packs)
+    if baselines and not matrices:
+        raise GramletError(f"{source} has no n-gram table for a baseline to replace: name a pack of it")
+    baselines = list(dict.fromkeys(BASELINES if baselines is None and matrices else baselines or ()))
+    _check_sweep(packs, bits_read, policies)
+    warn_unused("without facts", prompt=prompt is not None and not known)
+    warn_unused("without text", max_tokens=max_tokens != DEFAULT_TOKENS and not texts)
+    warn_unused("without a ladder", recompute_gate=recompute_gate and not any(map(_is_ladder, packs)))
+    candidates = []
+    model_id = Backbone(source, packs[0]).fingerprint() if packs else ""  # all hold the same tables
+    for name, opened in zip(_short_names(as_list(pack)), packs, strict=True):
+        wanted = "frequency" in (policies or ()) and _is_ladder(opened)
+        stored = wanted or calibration.is_calibrated(opened, model_id)
+        candidates.append(
+            Candidate(name, opened, calibration.read_calibration(opened, model_id) if stored else None)
+        )
+
+    tokenizer = loading.load_tokenizer(source)
+    length = window_length(source, context, max_tokens)
+    items = {"text": text_items(texts, tokenizer, length, max_tokens)} if texts else {}
+    if known:
+        items["facts"] = fact_items(known, tokenizer, prompt, length)
+    originals = {matrix.name: original_table(matrix) for matrix in matrices}
+    model = loading.load_with_tables(source, originals, dtype=dtype, device_map=device_map)
+    sweep = Sweep(bits_read, policies, recompute_gate)
+    study = Study(model, matrices, originals, find_sites(model, originals), baselines, candidates, sweep)
+    workloads = {name: Workload(found, integer(source.config, "vocab_size")) for name, found in items.items()}
+    first = next(iter(workloads.values()))
+    timelines = (Timeline(batch.inputs.to(model.device), first.vocabulary) for batch in first.batches())
+    results = {
+        "version": REPORT_VERSION,
+        "checkpoint": source.store.location,
+        "tables": list(originals),
+        "settings": {
+            "text": ", ".join(path.name for path in texts),
+            "facts": facts and Path(facts).name,
+            "prompt": prompt,
+            "context": length,
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "recompute_gate": recompute_gate,
+        },
+        "diagnostics": diagnose(model, timelines, row_updates),
+        **study.run(workloads, known, progress),
+    }
+    if json_file:
+        Path(json_file).write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+    if report:
+        from gramlet._evaluation.report import render_report
+
+        Path(report).write_text(render_report(results), encoding="utf-8")
+    return results
+
+
+def _check_outputs(outputs: list[Location | None], inputs: list[Path]) -> None:
+    """Before the long work, so that its results have somewhere to go."""
+    taken = [path.resolve() for path in inputs]
+    for output in (Path(output) for output in outputs if output):
+        if output.is_dir() or not output.parent.is_dir():
+            raise GramletError(f"cannot write {output}: name a file in a folder that exists")
+        if output.resolve() in taken:
+            raise GramletError(f"{output} is named twice, and would be overwritten")
+        taken.append(output.resolve())
+
+
+def _replaced_tables(source: Checkpoint, packs: list[Pack]) -> list[Matrix]:
+    for other in packs[1:]:
+        if set(other) != set(packs[0]):
+            raise GramletError(f"{packs[0].path} and {other.path} hold different tables: evaluate them apart")
+    return find_tables(source, list(packs[0])) if packs else family_tables(source)
+
+
+def _row_updates(source: Checkpoint) -> dict[str, dict[str, int]]:
+    """`gramlet train` leaves them beside the model. Other trainers may use the same file name."""
+    from gramlet._decoder.checkpoint import RECORD
+
+    if "format_version" not in source.config or RECORD not in source.store.files:
+        return {}
+    try:
+        return convert(
+            source.read_json(RECORD).get("row_updates", {}), dict[str, dict[str, int]], "row_updates"
+        )
+    except ValueError as error:
+        raise GramletError(f"the {RECORD} of {source} is damaged: {error}") from error
+
+
+def _is_ladder(pack: Pack) -> bool:
+    return any(table.levels > 1 for table in pack.values())
+
+
+def _check_sweep(
+    packs: list[Pack], bits_read: Sequence[float] | None, policies: Sequence[str] | None
+) -> None:
+    for policy in policies or ():
+        calibration.check_policy(policy)
+    levels = [table.levels for pack in filter(_is_ladder, packs) for table in pack.values()]
+    if (bits_read or policies) and not levels:
+        raise GramletError("budgets and policies apply to a ladder of several levels, and no pack is one")
+    for budget in bits_read or ():
+        calibration.check_budget(budget, min(levels))
+
+
+def _short_names(locations: list[Location]) -> list[str]:
+    names = [Path(location).resolve().name for location in locations]
+    return (
+        names
+        if len(set(names)) == len(names)
+        else [f"{n}: {os.fspath(path)}" for n, path in enumerate(locations, 1)]
+    )

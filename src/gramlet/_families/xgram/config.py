@@ -1,0 +1,102 @@
+"""Everything that shapes an X-GRAM memory, apart from the token counts."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from gramlet._arguments import whole_number, whole_numbers
+from gramlet._errors import GramletError
+
+SITES = ("h", "q", "k", "qk", "v", "o")
+PRESETS: dict[str, dict[str, tuple[int, ...]]] = {
+    "1x": {"v": (3, 5)},
+    "2x": {"h": (3,), "v": (3, 5)},
+    "4x": {"h": (3, 5, 7), "v": (3, 5)},
+}
+MAX_KERNEL, MAX_VIEWS = 64, 64
+# name: least, most
+COUNTS = {"vip_tokens": (0, 2**22), "aliases": (0, 15), "buckets": (1, 2**16)}
+FRACTIONS = {"table_ratio": 16, "alias_decay": 1, "smoothing": 8}  # all above 0
+
+
+@dataclass(frozen=True)
+class XGramConfig:
+    """An X-GRAM memory: where it enters the model, and how tokens share its rows.
+
+    Attributes:
+        preset: "1x", "2x" or "4x".
+        table_ratio: rows per table, as a share of the vocabulary.
+        views: in place of the preset, the kernel size of each view at each site, as in {"v": [3, 5]}.
+            The sites are h (residual), q, k, qk (one signal for both), v and o. Size 0 is no convolution.
+        layers: the blocks that get memory, from 0; by default, all.
+        depth_scale: multiply the signal in block l by sqrt(l + 1).
+        hashing: if false, each token has a row of its own, and the ratio and the fields below do not apply.
+        vip_tokens: this many of the most frequent tokens never share a row.
+        aliases, alias_decay: the most spare rows of a token, and the fall in weight from one to the next.
+        buckets, smoothing: the other tokens form this many bands, of equal mass in count ** smoothing.
+    """
+
+    preset: str = "1x"
+    _: KW_ONLY
+    table_ratio: float = 0.5
+    views: Mapping[str, Sequence[int]] | None = None
+    layers: Sequence[int] | None = None
+    depth_scale: bool = True
+    hashing: bool = True
+    vip_tokens: int = 200
+    aliases: int = 3
+    alias_decay: float = 0.8
+    buckets: int = 32
+    smoothing: float = 0.5
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.preset, str) or self.preset not in PRESETS:
+            raise GramletError(f"unknown X-GRAM preset {self.preset!r}: choose from {', '.join(PRESETS)}")
+        for name, (least, most) in COUNTS.items():
+            whole_number(getattr(self, name), f"X-GRAM's {name}", least, most)
+        for name, most in FRACTIONS.items():
+            value = getattr(self, name)
+            fits = isinstance(value, int | float) and not isinstance(value, bool) and 0 < value <= most
+            self._require(fits, name, f"a number above 0 and at most {most}")
+        for name in ("depth_scale", "hashing"):
+            self._require(type(getattr(self, name)) is bool, name, "true or false")
+        if self.layers is not None:
+            object.__setattr__(self, "layers", whole_numbers(self.layers, "X-GRAM's layers"))
+        if self.views is not None:
+            self._require(isinstance(self.views, Mapping) and bool(self.views), "views", "like {'v': [3, 5]}")
+            for site, kernels in self.views.items():
+                if site not in SITES:
+                    raise GramletError(f"unknown X-GRAM site {site!r}: the sites are {', '.join(SITES)}")
+                sizes = whole_numbers(kernels, "the kernel sizes in X-GRAM's views", most=MAX_KERNEL)
+                self._require(len(sizes) <= MAX_VIEWS, "views", f"lists of up to {MAX_VIEWS} kernel sizes")
+            object.__setattr__(self, "views", {site: tuple(kernels) for site, kernels in self.views.items()})
+
+    def _require(self, fits: bool, name: str, needed: str) -> None:
+        if not fits:
+            raise GramletError(f"X-GRAM's {name} must be {needed}, not {getattr(self, name)!r}")
+
+
+def parse_config(values: object) -> XGramConfig:
+    """From a settings file or a config.json."""
+    if isinstance(values, XGramConfig):
+        return values
+    if not isinstance(values, Mapping):
+        raise GramletError(
+            f"X-GRAM's settings must be an XGramConfig or a table of its fields, not {values!r}"
+        )
+    known = [field.name for field in dataclasses.fields(XGramConfig)]
+    if unknown := [name for name in values if name not in known]:
+        raise GramletError(f"unknown X-GRAM setting {unknown[0]!r}: the settings are {', '.join(known)}")
+    return XGramConfig(**values)
+
+
+def spelled_out(config: XGramConfig, blocks: int) -> dict[str, Any]:
+    """As JSON, with views and layers listed, so that a checkpoint does not depend on what a preset means."""
+    layers = sorted(set(range(blocks) if config.layers is None else config.layers))
+    if layers[-1] >= blocks:
+        raise GramletError(
+            f"a memory is asked for in block {layers[-1]}, but the blocks are 0 to {blocks - 1}"
+        )
+    views = config.views or PRESETS[config.preset]
+    return vars(config) | {"views": {s: list(views[s]) for s in SITES if s in views}, "layers": layers}

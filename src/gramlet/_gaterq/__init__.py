@@ -1,0 +1,1 @@
+"""GateRQ: scoring lookups, calibrating thresholds, and reading a ladder to a budget."""

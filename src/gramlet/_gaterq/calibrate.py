@@ -1,0 +1,82 @@
+"""Sample text to the thresholds that hold a ladder's reads to a budget."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from gramlet._arguments import Location, require_extra
+from gramlet._attach.backbone import Backbone
+from gramlet._attach.matching import matching_pack
+from gramlet._errors import GramletError
+from gramlet._gaterq.calibration import check_budget, ladder_errors, write_calibration
+from gramlet._models import loading
+from gramlet._progress import Odometer, Progress
+from gramlet._sources.config import integer
+from gramlet._sources.models import open_model
+from gramlet._text.inputs import existing_files, window_length
+
+MIN_TOKENS = 256
+
+
+def calibrate(
+    checkpoint: Location,
+    pack: Location | None = None,
+    *,
+    text: Location | Sequence[Location],
+    bits_read: float = 1.5,
+    max_tokens: int = 131_072,
+    context: int | None = None,
+    dtype: Any = None,
+    device_map: Any = None,
+    revision: str | None = None,
+    trust_pack: bool = False,
+    progress: Progress | None = None,
+) -> dict[str, Any]:
+    """Run the model over `text`, and store beside the ladder `pack` how its lookups score.
+
+    Afterwards `load_model` takes any budget. Returns the file's path and the thresholds for `bits_read`.
+
+    Args:
+        pack: a local folder; an attached checkpoint needs none.
+        text: plain text or JSONL files, like what the model will serve.
+        max_tokens, context: how many tokens to read, in windows of what length.
+        progress: called with the tokens done and the tokens in all.
+    The other arguments are those of `load_model`.
+    """
+    require_extra()
+    from gramlet._gaterq import observation
+    from gramlet._gaterq.sites import require_sites
+    from gramlet._text.workloads import Workload, text_items
+
+    paths, source = existing_files(text), open_model(checkpoint, revision)
+    if not os.path.isdir(checkpoint if pack is None else pack):  # noqa: PTH112 (an id is not a path)
+        raise GramletError(
+            f"thresholds are stored beside the pack, and {pack or checkpoint} is no local folder"
+        )
+    opened = matching_pack(source, pack, trust_pack=trust_pack)
+    errors = ladder_errors(opened)
+    check_budget(bits_read, len(errors))
+    if not os.access(opened.path, os.W_OK):
+        raise GramletError(f"thresholds are stored beside the pack, and {opened.path} is not writable")
+
+    tokenizer = loading.load_tokenizer(source)
+    items = text_items(paths, tokenizer, window_length(source, context, max_tokens), max_tokens)
+    # Half the text counts rows and the other half is scored, as later text will be, against those counts.
+    halves = [Workload(items[start::2], integer(source.config, "vocab_size")) for start in (0, 1)]
+    if min(half.tokens for half in halves) < MIN_TOKENS:
+        found = sum(half.tokens for half in halves)
+        raise GramletError(f"{found:,} tokens are too few to calibrate on: give several windows of text")
+
+    model = loading.load_with_tables(source, opened, dtype=dtype, device_map=device_map)
+    sites, advance = require_sites(model, opened), Odometer(sum(half.tokens for half in halves), progress)
+    counted, scored = (observation.observe(model, sites, half, True, advance) for half in halves)
+    calibration = observation.summarise(sites, scored, observation.count_rows(counted))
+    path = write_calibration(opened, Backbone(source, opened).fingerprint(), calibration)
+    thresholds = {
+        policy: calibration.thresholds(policy, bits_read, errors) for policy in calibration.quantiles
+    }
+    return {
+        "path": str(path),
+        "tokens": sum(half.tokens for half in halves),
+        "thresholds": {policy: cuts.tolist() for policy, cuts in thresholds.items()},
+    }

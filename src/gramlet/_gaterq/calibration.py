@@ -1,0 +1,130 @@
+"""A ladder's calibration for one model: the spread of each policy's scores, which a budget then cuts."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from gramlet._errors import GramletError
+from gramlet._files import replacing
+from gramlet._pack.manifest import CALIBRATIONS, crc32
+from gramlet._pack.pack import Pack
+
+VERSION = 1  # also of the scores: quantiles of another formula would miss every budget
+POLICIES = ("damage", "gate", "frequency", "random")
+# These estimate how much a row's error matters, so they also say how deep to go. The others only rank.
+WEIGHING_POLICIES = ("damage", "gate")
+QUANTILES = np.linspace(0, 1, 2049)
+
+RowCounts = tuple[np.ndarray, np.ndarray]  # rising int64 row ids, and how often the sample text read each
+
+
+def ladder_errors(pack: Pack) -> np.ndarray:
+    """The error after each level, averaged over the tables."""
+    if any(entry.codec == "cp" for entry in pack._manifest.tables):
+        raise GramletError(f"{pack.path} is a CP pack, whose rows are read whole: a budget needs --ladder")
+    return np.mean([entry.errors for entry in pack._manifest.tables], axis=0)
+
+
+def check_budget(bits_read: float, levels: int) -> None:
+    if (
+        isinstance(bits_read, bool)
+        or not isinstance(bits_read, int | float | np.number)
+        or not 1 <= bits_read <= levels
+    ):
+        raise GramletError(f"bits_read is {bits_read!r}, outside this pack's levels: 1 to {levels}")
+
+
+def check_policy(policy: str) -> None:
+    if policy not in POLICIES:
+        raise GramletError(f"unknown policy {policy!r}: choose from {', '.join(POLICIES)}")
+
+
+@dataclass(frozen=True)
+class Calibration:
+    quantiles: Mapping[str, np.ndarray]  # of each policy's scores, over all tables
+    counts: Mapping[str, RowCounts]  # by table
+
+    def thresholds(self, policy: str, bits_read: float, errors: Sequence[float] | np.ndarray) -> np.ndarray:
+        """For each deeper level, the score above which a lookup reads it."""
+        check_budget(bits_read, len(errors))
+        if policy not in self.quantiles:
+            raise GramletError(f"the {policy} policy needs a gate, and this model's memory has none")
+        shares = np.clip(bits_read - np.arange(1, len(errors)), 0, 1)  # one level after another
+        if policy in WEIGHING_POLICIES and 1 < bits_read < len(errors):
+            # A level is worth score² times the error that it removes. Find the worth that spends the budget.
+            removed = np.minimum.accumulate(np.maximum(-np.diff(errors), 1e-12))
+            low, high = -100.0, 100.0
+            for _ in range(60):
+                middle = (low + high) / 2
+                thresholds = np.exp(middle) / np.sqrt(removed)
+                low, high = (
+                    (middle, high) if self.bits_read(policy, thresholds) > bits_read else (low, middle)
+                )
+            return thresholds
+        cuts = np.interp(1 - shares, QUANTILES, self.quantiles[policy])
+        return np.select([shares == 0, shares == 1], [np.inf, -np.inf], cuts)
+
+    def bits_read(self, policy: str, thresholds: np.ndarray) -> float:
+        """What these thresholds read on the text that this calibration saw."""
+        return 1 + float((1 - np.interp(thresholds, self.quantiles[policy], QUANTILES)).sum())
+
+
+def write_calibration(pack: Pack, model: str, calibration: Calibration) -> Path:
+    """`model` is the checkpoint's fingerprint. Calibrations for other models stay."""
+    tensors = {f"quantiles/{policy}": values for policy, values in calibration.quantiles.items()}
+    for name, (ids, counts) in calibration.counts.items():
+        tensors |= {f"ids/{name}": ids, f"counts/{name}": counts}
+    identity = {"version": VERSION, "model": model, "tables": _table_ids(pack), "crc32": _checksum(tensors)}
+    path = _path(pack, model)
+    with replacing(path) as draft:
+        draft.write_bytes(save(tensors, {"calibration": json.dumps(identity)}))
+    return path
+
+
+def is_calibrated(pack: Pack, model: str) -> bool:
+    return _path(pack, model).exists()
+
+
+def read_calibration(pack: Pack, model: str) -> Calibration:
+    path, advice = _path(pack, model), "run `gramlet calibrate` with this checkpoint and this pack"
+    if not path.exists():
+        others = any(pack.path.glob(CALIBRATIONS))
+        state = "has thresholds only from another model" if others else "is not calibrated"
+        raise GramletError(f"{pack.path} {state}: {advice}")
+    try:
+        with safe_open(path, framework="numpy") as file:
+            identity = json.loads((file.metadata() or {})["calibration"])
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        if identity["version"] > VERSION:
+            raise GramletError(f"{path} has the newer format version {identity['version']}: upgrade gramlet")
+        if (identity["model"], identity["tables"]) != (model, _table_ids(pack)):
+            raise GramletError(f"{path} holds thresholds from another model or another pack: {advice}")
+        if identity["crc32"] != _checksum(tensors):
+            raise ValueError("its checksum does not match")
+        return Calibration(
+            {
+                policy: tensors[f"quantiles/{policy}"]
+                for policy in POLICIES
+                if f"quantiles/{policy}" in tensors
+            },
+            {name: (tensors[f"ids/{name}"], tensors[f"counts/{name}"]) for name in pack},
+        )
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise GramletError(f"{path} is damaged ({error}): {advice}") from error
+
+
+def _path(pack: Pack, model: str) -> Path:
+    return pack.path / CALIBRATIONS.replace("*", model)
+
+
+def _table_ids(pack: Pack) -> list[str]:
+    return [entry.id for entry in pack._manifest.tables]
+
+
+def _checksum(tensors: Mapping[str, np.ndarray]) -> str:
+    return crc32(b"".join(tensors[name].tobytes() for name in sorted(tensors)))

@@ -1,0 +1,83 @@
+"""Watch a model's lookups over a workload: the rows it reads, their scores and their gates."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gramlet._errors import GramletError
+from gramlet._gaterq.calibration import POLICIES, QUANTILES, Calibration, RowCounts
+from gramlet._gaterq.scores import NO_COUNTS, UNCOUNTED_POLICIES, Site, frequency_scores
+from gramlet._text.workloads import Workload, last_logits
+
+
+class Observer:
+    """A `Refiner` that takes notes on the first rows, and then gives the value every level."""
+
+    recompute_gate = False
+
+    def __init__(self, site: Site, ladder: bool) -> None:
+        self._site, self._ladder = site, ladder
+        self._notes: dict[str, list[np.ndarray]] = defaultdict(list)
+
+    def __getitem__(self, note: str) -> np.ndarray:
+        """Over all lookups: "ids" or a policy's scores. Over all tokens: "gates", [tokens, streams]."""
+        return np.concatenate(self._notes[note])
+
+    def first_rows(self, ids: Tensor) -> Tensor:
+        return self._site.embedding.read(ids, **{"level": 1} if self._ladder else {})
+
+    def refine(self, ids: Tensor, rows: Tensor, gate: Tensor | None, hidden: Tensor | None) -> Tensor:
+        notes = {"ids": ids.flatten()}
+        if gate is not None:
+            notes["gates"] = gate.flatten(0, -2).float()
+        for policy in UNCOUNTED_POLICIES if self._ladder else ():
+            notes[policy] = self._site.score(policy, ids, rows, gate, hidden, NO_COUNTS).flatten()
+        for name, values in notes.items():
+            self._notes[name].append(values.cpu().numpy().copy())
+        return self._site.embedding.read(ids) if self._ladder else rows
+
+
+@torch.inference_mode()
+def observe(
+    model: Any, sites: Mapping[str, Site], workload: Workload, ladder: bool, advance: Callable[[int], object]
+) -> dict[str, Observer]:
+    observers = {name: Observer(site, ladder) for name, site in sites.items()}
+    try:
+        for name, site in sites.items():
+            site.embedding.refiner = observers[name]
+        for batch in workload.batches():
+            last_logits(model, batch.inputs, 1)
+            advance(batch.inputs.numel())
+    finally:
+        for site in sites.values():
+            site.embedding.refiner = None
+    return observers
+
+
+def count_rows(observers: Mapping[str, Observer]) -> dict[str, RowCounts]:
+    return {name: np.unique(seen["ids"], return_counts=True) for name, seen in observers.items()}
+
+
+def summarise(
+    sites: Mapping[str, Site], observers: Mapping[str, Observer], counts: Mapping[str, RowCounts]
+) -> Calibration:
+    """`counts` must come from other text than was observed, or no row would ever seem new."""
+
+    def scores(policy: str, name: str) -> np.ndarray:
+        if policy == "frequency":
+            return frequency_scores(torch.from_numpy(observers[name]["ids"]), counts[name]).numpy()
+        return observers[name][policy]
+
+    gated = all(site.gated for site in sites.values())
+    quantiles = {
+        policy: np.quantile(np.concatenate([scores(policy, name) for name in sites]), QUANTILES)
+        for policy in POLICIES
+        if gated or policy != "gate"
+    }
+    if not np.isfinite(quantiles["damage"]).all():
+        raise GramletError("the model's hidden states are not finite on this text")
+    return Calibration(quantiles, counts)

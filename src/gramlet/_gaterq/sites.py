@@ -1,0 +1,35 @@
+"""Find where a model's n-gram memories read their tables, in gramlet's layers and transformers'."""
+
+from collections.abc import Mapping
+
+from torch import nn
+
+from gramlet._errors import GramletError
+from gramlet._gaterq.scores import Site
+from gramlet._memory.layer import memories_of
+from gramlet._memory.tables import Table, TableEmbedding
+
+
+def find_sites(model: nn.Module, tables: Mapping[str, Table]) -> dict[str, Site]:
+    """The site of each of `tables` that is an n-gram memory's. Call it once for a model: it adds hooks."""
+    from gramlet._gaterq.stock_qwen import qwen_sites  # loads transformers
+
+    sites = [*memory_sites(model), *qwen_sites(model)]
+    return {name: site for name, table in tables.items() for site in sites if site.embedding.table is table}
+
+
+def memory_sites(model: nn.Module) -> list[Site]:
+    """Of gramlet's own layers, wherever they read a `Table`."""
+    return [
+        Site(table, layer.gains(table), layer.gated, layer.ungated_norms())
+        for layer in memories_of(model).values()
+        for table in layer.tables()
+        if isinstance(table, TableEmbedding)
+    ]
+
+
+def require_sites(model: nn.Module, tables: Mapping[str, Table]) -> dict[str, Site]:
+    sites = find_sites(model, tables)
+    if others := [name for name in tables if name not in sites]:
+        raise GramletError(f"a budget applies to n-gram memory, and {others[0]} is not a memory's table")
+    return sites

@@ -1,1 +1,0 @@
-"""Commands that load a model and then measure it. Each imports torch only when called."""

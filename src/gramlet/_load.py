@@ -1,0 +1,90 @@
+"""`load_model`: a checkpoint, the pack that matches it, and a budget. Imports torch when called."""
+
+from typing import Any
+
+from gramlet._arguments import Location, require_extra, warn_unused
+from gramlet._attach.attached import attached_tables
+from gramlet._attach.backbone import Backbone
+from gramlet._attach.matching import matching_pack
+from gramlet._errors import GramletError
+from gramlet._gaterq import calibration
+from gramlet._models.loading import kept_tables, load_with_tables
+from gramlet._pack.placement import resolve
+from gramlet._sources.models import is_adapter, open_model
+
+
+def load_model(
+    checkpoint: Location,
+    pack: Location | None = None,
+    placement: str = "ram",
+    *,
+    deeper: str | None = None,
+    bits_read: float | None = None,
+    policy: str = "damage",
+    recompute_gate: bool = False,
+    dtype: Any = None,
+    device_map: Any = None,
+    threads: int | None = None,
+    revision: str | None = None,
+    trust_pack: bool = False,
+    base: Any = None,
+) -> Any:
+    """A model that reads its tables from a pack. The original tables are neither allocated nor downloaded.
+
+    Args:
+        checkpoint: a folder or a Hub id: a transformers model, one from `gramlet train`, an X-GRAM adapter,
+            or any of them attached to a pack.
+        pack: a folder or a Hub id. Without it, an attached checkpoint uses its own pack, and any other
+            its original tables.
+        placement: of the pack's tables: "ram", or "disk" to read rows as they are needed; for a GPU to
+            decode them, "cuda", "cuda:N" or "pinned". `device_map` places the rest of the model.
+        deeper: where a ladder's deeper levels go; by default, with level 1.
+        bits_read: the mean of a calibrated ladder's levels to read per lookup; by default, all.
+        policy: which lookups read deeper: "damage", "gate", "frequency" or "random".
+        recompute_gate: from the refined rows. It costs a second projection, and pays at high budgets.
+        dtype, device_map: of the backbone, as in transformers' `from_pretrained`.
+        threads: for large lookups; by default, one for each core.
+        revision: a branch, tag or commit, for a checkpoint on the Hub.
+        trust_pack: accept the pack although the checkpoint's rows are absent or unreadable.
+        base: for an adapter, the loaded model to add it to; by default, the one that it names is loaded.
+
+    On a pack, the model's `pack_tables` are its tables by name, whose counters say what was read.
+    """
+    require_extra()
+    resolve(placement, deeper)
+    calibration.check_policy(policy)
+    if bits_read in (None, 1):
+        warn_unused("without a bits_read above 1", policy=policy != "damage", recompute_gate=recompute_gate)
+    source = open_model(checkpoint, revision)
+    if base is not None and not is_adapter(source):
+        raise GramletError(f"`base` is the model for an X-GRAM adapter, and {source} is not an adapter")
+    if pack is None and not attached_tables(source):
+        if bits_read is not None:
+            raise GramletError(f"bits_read needs a ladder pack, and {source} has no pack")
+        warn_unused(
+            "without a pack",
+            placement=placement != "ram",
+            deeper=deeper,
+            threads=threads,
+            trust_pack=trust_pack,
+        )
+        return load_with_tables(source, {}, dtype=dtype, device_map=device_map, base=base)
+
+    # A budget of one bit is level 1 alone: it needs neither thresholds nor the deeper files.
+    opened = matching_pack(source, pack, threads, trust_pack, level=1 if bits_read == 1 else None)
+    if bits_read is not None:
+        errors = calibration.ladder_errors(opened)
+        calibration.check_budget(bits_read, len(errors))
+    if refined := bits_read not in (None, 1):
+        stored = calibration.read_calibration(opened, Backbone(source, opened).fingerprint())
+        thresholds = stored.thresholds(policy, bits_read, errors)
+    tables = {name: table.to(placement, deeper=deeper) for name, table in opened.items()}
+    others = kept_tables(source, tables, placement, threads)
+    model = load_with_tables(source, tables | others, dtype=dtype, device_map=device_map, base=base)
+    if refined:
+        from gramlet._gaterq.refinement import set_budget
+        from gramlet._gaterq.sites import require_sites
+
+        set_budget(require_sites(model, tables), stored, thresholds, policy, recompute_gate)
+    model.pack_tables = tables
+    return model

@@ -1,0 +1,146 @@
+"""All that the decoder, GateRQ and the diagnostics may ask of a family's layer."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+
+from gramlet._errors import GramletError
+from gramlet._families.xgram.config import XGramConfig
+from gramlet._memory.tables import NewTable, TableEmbedding
+from gramlet._memory.timeline import Timeline
+from gramlet._sources.config import Config
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What a user chooses of a new memory. Where a field is None, it follows the family's released model."""
+
+    layers: int = 4
+    attention_heads: int = 4
+    key_value_heads: int | None = None  # by default, one for each attention head; half as many for X-GRAM
+    memory_layers: tuple[int, ...] | None = None  # from 0: two for Engram, one for Qwen, all for X-GRAM
+    max_order: int | None = None  # longest n-gram: 4, but 3 for Qwen
+    heads_per_order: int = 2
+    rows_per_head: int = 20_000
+    row_width: int | None = None  # 256, but 160 for Qwen
+    xgram: XGramConfig | None = None
+
+    @property
+    def early_layer(self) -> int:
+        """The released models have a memory in block 1. A shallow model needs the blocks after it."""
+        return 1 if self.layers >= 4 else 0
+
+
+HASH_SIZES = ("max_order", "heads_per_order", "rows_per_head", "row_width")
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Of the model that carries the memory."""
+
+    vocabulary: int
+    blocks: int
+    hidden: int
+    query_heads: int
+    key_value_heads: int
+    head_size: int
+    end_tokens: tuple[int, ...]  # each closes a document
+
+    def width(self, site: str) -> int:
+        return self.hidden if site in ("h", "o") else self.key_value_heads * self.head_size
+
+    def block_path(self, index: int) -> str:
+        if not 0 <= index < self.blocks:
+            raise GramletError(
+                f"a memory is asked for in block {index}, but the blocks are 0 to {self.blocks - 1}"
+            )
+        return f"layers.{index}"
+
+
+class Lookups(NamedTuple):
+    """Of one view, with an entry for each token."""
+
+    keys: np.ndarray  # [tokens, order]: the token or n-gram that is looked up
+    rows: np.ndarray  # [tokens, slots], -1 in an unused slot
+    outputs: Tensor  # [tokens, width]: what the view adds, before any gate on the hidden state
+
+
+class Memory(nn.Module):
+    """A family's layer overrides what applies to it. As it stands, this is no memory at all."""
+
+    sizes: ClassVar[tuple[str, ...]] = ()  # those of the memory's own `Sizes` that it reads
+    streams_key: ClassVar[str] = "hc_mult"  # of the residual streams, in config.json
+    default_streams: ClassVar[int] = 4
+    gated: ClassVar[bool] = False  # by the hidden state
+    folds_tables: ClassVar[bool] = False  # so that a served table has other rows than the trained one
+
+    @staticmethod
+    def config_keys(sizes: Sizes, tokenizer: Tokenizer, eos: int) -> dict[str, Any]:
+        """For a new model's config.json, as the family spells them."""
+        return {}
+
+    @classmethod
+    def build(
+        cls, config: Config, shape: Shape, tokenizer: Tokenizer, new_table: NewTable
+    ) -> dict[str, Self]:
+        """A decoder's memory layers, by the paths that the family's checkpoints give them."""
+        return {}
+
+    @staticmethod
+    def stored_names(config: Config, name: str) -> list[str]:
+        """Of the pieces that a checkpoint cuts a tensor into."""
+        return [name]
+
+    def tables(self) -> list[nn.Module]:
+        """Each takes row ids [...] to rows [..., width]."""
+        return []
+
+    def check_served_tables(self) -> None:
+        """Called once the weights are loaded."""
+
+    def gains(self, table: TableEmbedding) -> Tensor:
+        """[heads]: the norm of what a head adds, per unit of its row's norm."""
+        raise NotImplementedError
+
+    def ungated_norms(self) -> Tensor | None:
+        """[streams]: of what the layer adds however small the gate is."""
+        return None
+
+    def lookups(self, timeline: Timeline, name: str) -> Iterator[tuple[str, list[Lookups]]]:
+        """The views of each site of the layer called `name`."""
+        raise NotImplementedError
+
+
+def memories_of(model: nn.Module) -> dict[str, Memory]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, Memory)}
+
+
+@torch.no_grad()
+def projection_gains(project: Callable[[Tensor], Tensor], heads: int, embedding: TableEmbedding) -> Tensor:
+    """`project` takes a token's rows, [..., heads, width], to its value.
+
+    They are measured by calling the projection, which works however its weight is quantised.
+    """
+    basis = torch.eye(heads * embedding.embedding_dim).to(embedding.weight)
+    values = project(basis.unflatten(1, (heads, -1))).float()
+    return values.view(heads, -1).square().sum(dim=1).div(embedding.embedding_dim).sqrt()
+
+
+def head_lookups(window: Tensor, ids: Tensor, outputs: list[Tensor]) -> list[Lookups]:
+    """The heads of order 2 come first."""
+    keys, rows = (tensor.flatten(0, 1).cpu().numpy() for tensor in (window, ids))
+    per_order = len(outputs) // (keys.shape[1] - 1)
+    return [
+        Lookups(keys[:, : 2 + head // per_order], rows[:, head, None], output.flatten(0, 1))
+        for head, output in enumerate(outputs)
+    ]
+
+
+def vocabulary_size(tokenizer: Tokenizer) -> int:
+    """One more than the largest id, which exceeds the token count when a vocabulary has gaps."""
+    return max(tokenizer.get_vocab().values(), default=-1) + 1

@@ -1,0 +1,85 @@
+"""A table's rows as a CPU decodes them, from RAM or from disk."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gramlet._errors import GramletError, RowIdError
+from gramlet._kernels import cpu
+from gramlet._kernels._native import ReadFault
+from gramlet._pack import parts
+from gramlet._pack.buffers import bad_level, checked_ids, checked_output, new_rows
+from gramlet._pack.manifest import TableEntry
+from gramlet._pack.placement import Placements
+
+
+class HostReader:
+    """Serves the ids in `served`. For any other, a `shard` gives zeros and a whole table raises."""
+
+    def __init__(
+        self,
+        folder: Path,
+        entry: TableEntry,
+        placements: Placements,
+        served: range,
+        shard: bool,
+        threads: int,
+    ) -> None:
+        self._folder, self._entry, self._threads = folder, entry, threads
+        self._width, self._levels = entry.width, entry.program.levels
+        tiers = [
+            cpu.Tier([parts.map_part(folder, entry, tier, part) for part in range(len(files))], mapped=True)
+            if placements[tier] == "disk"
+            else cpu.Tier([parts.load_rows(folder, entry, tier, served, threads)], served.start)
+            for tier, files in enumerate(entry.tiers)
+        ]
+        self._mapped = [part for tier in tiers if tier.mapped for part in tier.parts]
+        self.kernel = cpu.gatherer(entry.program, parts.read_means(folder, entry), tiers, served, shard)
+
+    def prefetch(self, ids: Any, level: Any) -> None:
+        ids, address, count, wide = checked_ids(ids)
+        _levels, depths = self._depths(ids, level)
+        try:
+            self.kernel.prefetch(count, address, wide, *depths)
+        except (IndexError, ValueError) as error:
+            raise self._explained(error) from None
+
+    def read(self, ids: Any, out: Any, level: Any, refining: bool) -> Any:
+        ids, address, count, wide = checked_ids(ids)
+        _levels, depths = self._depths(ids, level)
+        if out is None:
+            out = new_rows(ids, self._width)
+        output, out_address = checked_output(out, (*ids.shape, self._width))
+        try:
+            request = count, address, wide, *depths, refining, output, out_address, self._threads
+            # Past the end of a file that shrank, the rest of its last page reads as zeros and not as a fault.
+            if self.kernel.lookup(*request) and any(map(parts.is_cut_short, self._mapped)):
+                raise ReadFault
+        except (IndexError, ValueError, ReadFault) as error:
+            raise self._explained(error) from None
+        return out
+
+    def _depths(self, ids: Any, level: Any) -> tuple[Any, tuple[int, bool, int]]:
+        """The array to keep alive, and the kernel's arguments: its address and type, or else one level."""
+        if level is None:
+            return None, (0, False, self._levels)
+        if type(level) is int and 1 <= level <= self._levels:
+            return None, (0, False, level)
+        levels, address, _, wide = checked_ids(level, "levels")
+        if not levels.shape and ids.shape:
+            return self._depths(ids, np.full(ids.shape, int(levels)))
+        if levels.shape != ids.shape:
+            raise GramletError(f"level must be a number or have the shape of the ids, {list(ids.shape)}")
+        return levels, (address, wide, 1)
+
+    def _explained(self, error: Exception) -> GramletError:
+        if isinstance(error, IndexError):
+            return RowIdError(
+                f"row id {error} is out of range: {self._entry.name} has {self._entry.rows:,} rows"
+            )
+        if isinstance(error, ValueError):
+            return bad_level(error, self._entry)
+        return GramletError(
+            f"could not read {self._entry.name}: a file in {self._folder} was truncated, or its disk failed"
+        )

@@ -1,0 +1,1 @@
+"""What each format would cost, and whether it fits a machine."""

@@ -1,0 +1,98 @@
+"""Will it fit? Each format and placement against a machine's memory."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from gramlet._arguments import whole_number
+from gramlet._codecs.catalogue import DEFAULT_BITS
+from gramlet._errors import GramletError
+from gramlet._plan.recipe import Recipe
+from gramlet._sources.matrix import Matrix
+from gramlet._sources.tensors import INDEX_SUFFIX, Checkpoint
+
+# The share of a memory that weights may take. A GPU also needs room for activations and some KV cache.
+GPU_SHARE, HOST_SHARE = 0.85, 0.9
+# Of each list, the first that fits is suggested: on the GPUs if it can be.
+SUGGESTIONS = [f"--bits {DEFAULT_BITS}", "--bits 1"], ["--ladder 4", "--ladder 3", "--ladder 2"]
+SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([MGT])(i?)B?)?", re.IGNORECASE)
+
+Size = float | str  # GB, or a number with its unit
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: int
+    gpu_bytes: int  # of each
+    host_bytes: int
+
+
+def describe_machine(gpus: int | None, gpu_memory: Size | None, host_memory: Size | None) -> Machine | None:
+    if gpus is None and gpu_memory is None and host_memory is None:
+        return None
+    if gpu_memory is None or host_memory is None:
+        raise GramletError("to see what fits, give both the GPU memory and the host memory")
+    return Machine(
+        1 if gpus is None else whole_number(gpus, "gpus"),
+        _bytes(gpu_memory, "GPU"),
+        _bytes(host_memory, "host"),
+    )
+
+
+def _bytes(size: Size, memory: str) -> int:
+    if len(str(size)) > 30 or not (match := SIZE.fullmatch(str(size).strip())):
+        raise GramletError(f"the {memory} memory must be a size such as 80, 80GB or 1.5TiB, not {size!r}")
+    number, prefix, binary = match.groups()
+    return round(float(number) * (1024 if binary else 1000) ** (2 + "MGT".index((prefix or "G").upper())))
+
+
+def backbone_bytes(checkpoint: Checkpoint, matrices: Sequence[Matrix]) -> int:
+    """All but the tables, as stored. Files that hold no table may be absent, if the index sums them up."""
+    files, tables = set(checkpoint.names.values()), sum(matrix.stored_bytes for matrix in matrices)
+    if not (absent := files - set(checkpoint.store.files)):
+        return sum(map(checkpoint.store.size, files)) - tables
+    if (index := f"model{INDEX_SUFFIX}") in checkpoint.store.files:
+        match checkpoint.read_json(index):
+            case {"metadata": {"total_size": int(total)}} if total > tables:
+                return total - tables
+    raise GramletError(
+        f"cannot tell what fits: {checkpoint} lacks {min(absent)}, and its index gives no total_size"
+    )
+
+
+def fit(
+    machine: Machine, backbone: int, formats: Sequence[dict[str, Any]], original: int, recipe: Recipe
+) -> dict[str, Any]:
+    """`formats` are `plan`'s, and `original` is the bytes of the tables as they are stored."""
+
+    def place(row: dict[str, Any] | None, placement: str) -> dict[str, Any]:
+        size, first_level = (row["bytes"], row["first_level_bytes"]) if row else (original, original)
+        on_gpus = first_level if placement == "cuda" else 0
+        # An engine splits a table between its ranks. Otherwise one GPU holds it, and less of the backbone.
+        each = max(math.ceil((backbone + on_gpus) / machine.gpus), 0 if recipe.engines else on_gpus)
+        host_limit = HOST_SHARE * machine.host_bytes
+        return {
+            "flags": row and row["flags"].removesuffix(" --effort default"),
+            "placement": placement,
+            "deeper": "pinned" if first_level < size else None,
+            "gpu_bytes": each,
+            "gpu_free_bytes": machine.gpu_bytes - each,
+            "host_bytes": size - on_gpus,
+            "freed_bytes": original - first_level,
+            "fits": each <= GPU_SHARE * machine.gpu_bytes and size - on_gpus <= host_limit,
+            "commands": recipe.commands(row, placement, size <= host_limit) if row else [],
+            "suggested": False,
+        }
+
+    options = [
+        place(row, placement)
+        for row in (None, *(row for row in formats if row["effort"] == "default"))
+        for placement in (("cuda",) if row and row["codec"] == "ladder" else ("cuda", "pinned"))
+    ]
+    usable = [option for option in options if option["fits"] and option["commands"]]
+    for preferences in SUGGESTIONS:
+        if ranked := [option for flags in preferences for option in usable if option["flags"] == flags]:
+            ranked[0]["suggested"] = True
+    return {"machine": asdict(machine), "backbone_bytes": backbone, "options": options, "note": recipe.note}

@@ -1,0 +1,70 @@
+"""The shell commands that lead from a source to a served pack."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from gramlet._families.discovery import family_of
+from gramlet._sources.config import DECODER_TYPE
+from gramlet._sources.matrix import Matrix
+from gramlet._sources.tensors import Checkpoint
+
+BITS_READ = 1.5
+
+# As in docs/engines.md: the flag that moves a table from where vLLM puts it by default.
+VLLM_ON_GPU = ("--engram-config", '{"cpu_offload": false}')
+
+
+class Recipe:
+    """`engines` is None where no engine serves the tables, and a `note` says why vLLM alone cannot."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        matrices: Sequence[Matrix],
+        tensors: Sequence[str],
+        revision: str | None,
+        gpus: int,
+    ) -> None:
+        self._source, self._gpus = str(checkpoint), str(gpus)
+        self._revision = ("--revision", revision) if revision else ()
+        self._tensors = [word for name in tensors for word in ("--tensor", name)]
+        family = family_of(matrices[0].name)
+        is_release = checkpoint.config and checkpoint.config.get("model_type") != DECODER_TYPE
+        self.engines = family.engines if family and is_release and not tensors else None
+        self.note = None
+        if (
+            self.engines
+            and self.engines.vllm_splits_by_head
+            and (heads := len(matrices[0].head_starts)) % gpus
+        ):
+            self.note = (
+                f"vLLM cannot split {heads} hash heads among {gpus} GPUs, and only vLLM serves GateRQ."
+            )
+
+    def commands(self, row: dict[str, Any], placement: str, fits_host: bool) -> list[str]:
+        """Empty for a ladder that no engine can serve. With `fits_host`, the whole pack could be pinned."""
+        is_ladder = row["codec"] == "ladder"
+        if is_ladder and self.note:
+            return []
+        size = "--ladder" if is_ladder else "--bits", str(row["bits"])
+        steps: list[tuple[str, ...]] = [
+            ("gramlet", "compress", self._source, "pack", *size, *self._tensors, *self._revision)
+        ]
+        if not self.engines:
+            where = json.dumps(placement) + ', deeper="pinned"' * is_ladder
+            return [shlex.join(steps[0]), f'# then, in Python: gramlet.open("pack")[name].to({where})']
+
+        steps.append(("gramlet", "attach", self._source, "pack", "attached", *self._revision))
+        ranks = "--tensor-parallel-size", self._gpus
+        vllm = "vllm", "serve", "attached", *ranks, *(VLLM_ON_GPU if placement == "cuda" else ())
+        if is_ladder:
+            calibrate = "gramlet-vllm-calibrate", "attached", "--text", "sample.txt", *ranks
+            budget = "--additional-config", json.dumps({"gramlet": {"bits_read": BITS_READ}})
+            steps += [(*calibrate, *(() if fits_host else VLLM_ON_GPU)), (*vllm, *budget)]
+            return [shlex.join(step) for step in steps]
+        sglang = "sglang", "serve", "--model-path", "attached", "--tp-size", self._gpus
+        serving = shlex.join((*sglang, *self.engines.sglang_flags[placement]))
+        engines = [serving] if self.note else [shlex.join(vllm), f"# or: {serving}"]
+        return [*map(shlex.join, steps), *engines]

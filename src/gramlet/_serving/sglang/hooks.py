@@ -1,0 +1,92 @@
+"""The one hook that every SGLang process gets. For a model without a pack, it only calls the stock code."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from gramlet._errors import GramletError
+from gramlet._pack.placement import resolve
+from gramlet._serving.attachment import Attachment, attached_config, refuse_any
+from gramlet._serving.sglang import seams
+from gramlet._serving.sglang.seams import SGLANG
+
+LOAD_FORMATS = ("auto", "safetensors", "fastsafetensors", "instanttensor")  # the default loader's
+
+
+def install() -> None:
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    HookRegistry.register(seams.BUILD_MODEL.replace(":", "."), _build_model, HookType.AROUND)
+
+
+def _build_model(stock: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    if attached_config([*arguments, *options.values()]) is None:
+        return stock(*arguments, **options)
+    SGLANG.require(seams.LOADING)
+    SGLANG.warn_if_untested()
+    return _build_on_pack(stock, *arguments, **options)
+
+
+def _build_on_pack(
+    stock: Callable[..., Any], model_config: Any, load_config: Any, quant_config: Any = None
+) -> Any:
+    from sglang.srt.model_loader import loader
+
+    _refuse_flags(load_config)
+    attachment = Attachment(model_config.model_path, _placement(model_config))
+    if attachment.is_ladder:
+        raise GramletError(
+            f"SGLang serves CP packs, and {attachment.pack.path} is a ladder, which needs vLLM"
+        )
+    resolve(attachment.placement)
+    SGLANG.require(seams.MODELS[attachment.family])
+    family = importlib.import_module(f"gramlet._serving.sglang.{attachment.family}")
+
+    with family.tables_from(attachment, model_config.hf_text_config):
+        model = stock(model_config, load_config, quant_config)
+    if model_config.is_draft_model and not attachment.placed:
+        return model
+    attachment.check_serves(model)
+    # SGLang looks for this before any update. It would skip the new weights' tables with a mere warning.
+    model._derived_weight_cache_error = (
+        "a model on a pack cannot update the weights that the pack was matched to"
+    )
+    attachment.lift_guard(loader)
+    SGLANG.log.info("Serving from the pack: %s", attachment)
+    return model
+
+
+def _placement(model_config: Any) -> str:
+    """Each family has a flag of its own, and SGLang refuses the other's."""
+    from sglang.srt.runtime_context import get_exec
+
+    engram = get_exec().offload.engram_config
+    qwen_on_host = getattr(model_config.hf_text_config, "ple_offload_embedding", False)
+    return "pinned" if qwen_on_host or (engram and engram.placement == "cpu") else "cuda"
+
+
+def _refuse_flags(load_config: Any) -> None:
+    from sglang.srt.runtime_context import get_exec, get_memory, get_model
+
+    offload, model = get_exec().offload, get_model()
+    engram = offload.engram_config
+    load_format = getattr(load_config.load_format, "value", load_config.load_format)
+    refuse_any(
+        {
+            f"--load-format {load_format}: use one of {', '.join(LOAD_FORMATS)}": load_format
+            not in LOAD_FORMATS,
+            "--weight-cache-mode: its rows are not among the cached weights": model.weight_cache_mode
+            != "off",
+            "--startup-weight-load-mode overlap: use serial": model.startup_weight_load_mode != "serial",
+            "--enable-memory-saver: resuming would not bring its rows back": (
+                get_exec().features.enable_memory_saver
+            ),
+            "--enable-hi-engram: it lies on the GPU or in pinned memory": get_memory().enable_hi_engram,
+            "--ple-offload-backend file: use pinned": offload.ple_offload_backend != "pinned",
+            "replication in --engram-config: each rank holds its own rows": engram
+            and engram.replication != "none",
+            "lookup peer_read in --engram-config: no rank reads another's rows": (
+                engram and engram.lookup == "peer_read"
+            ),
+        }
+    )

@@ -1,0 +1,45 @@
+"""Qwen's PLE in SGLang."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from sglang.srt.models import qwen4_exp
+from sglang.srt.models.qwen4_exp import Qwen4ExpNGramEmbedding, VocabParallelEmbedding
+from torch import Tensor
+
+from gramlet._seams import replaced
+from gramlet._serving.attachment import Attachment, layer_number, read_rows
+
+
+@contextmanager
+def tables_from(attachment: Attachment, text_config: Any) -> Iterator[None]:
+    def build_ngrams(*arguments: Any, prefix: str, **options: Any) -> Qwen4ExpNGramEmbedding:
+        # Only for this call, since the token embedding is of the same class.
+        packed = partial(PackedEmbedding, attachment, layer_number(prefix))
+        with replaced(qwen4_exp, "VocabParallelEmbedding", packed):
+            return Qwen4ExpNGramEmbedding(*arguments, prefix=prefix, **options)
+
+    # A pack is read in line wherever it lies, so the model needs none of its own machinery for host tables.
+    with (
+        replaced(text_config, "ple_offload_embedding", False),
+        replaced(qwen4_exp, "Qwen4ExpNGramEmbedding", build_ngrams),
+    ):
+        yield
+
+
+class PackedEmbedding(VocabParallelEmbedding):
+    """SGLang still chooses this rank's rows, sums the ranks', and applies a scale that stays 1."""
+
+    def __init__(self, attachment: Attachment, layer: int, rows: int, width: int, **options: Any) -> None:
+        with torch.device("meta"):
+            super().__init__(rows, width, **options)
+        del self.weight
+        self.quant_method = None  # leaves the loader nothing to process
+        own = range(self.shard_indices.org_vocab_start_index, self.shard_indices.org_vocab_end_index)
+        self.table = attachment.place(layer, (rows, width), own)
+
+    def _embed_local_shard(self, input_: Tensor) -> Tensor:
+        return read_rows(self.table, input_, self.output_dtype)

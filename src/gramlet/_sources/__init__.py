@@ -1,0 +1,1 @@
+"""Bytes to rows: folders, files and the Hub; types and scales."""

@@ -1,0 +1,34 @@
+"""Checked access to a checkpoint's config.json."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gramlet._arguments import whole_number, whole_numbers
+
+Config = Mapping[str, Any]
+
+DECODER_TYPE = "gramlet"  # the model_type of what `gramlet train` writes
+ADAPTER_TYPE = "gramlet-xgram"  # of a memory that is saved without its base model
+
+
+def setting(config: Config, key: str, default: Any = None) -> Any:
+    """A key of the text model, which multimodal configs nest and some engines flatten."""
+    for scope in (config.get("text_config"), config):
+        if isinstance(scope, Mapping) and scope.get(key) is not None:
+            return scope[key]
+    return default
+
+
+def integer(config: Config, key: str, default: int | None = None, least: int = 1) -> int:
+    return whole_number(setting(config, key, default), f"{key} in config.json", least)
+
+
+def integers(config: Config, key: str) -> list[int]:
+    values = setting(config, key)
+    return [] if values == [] else list(whole_numbers(values, f"{key} in config.json"))
+
+
+def end_token(config: Config) -> int:
+    """The end-of-text id that cuts n-grams: the first, where a config lists several."""
+    ids = setting(config, "eos_token_id")
+    return whole_number(ids[0] if ids and isinstance(ids, list) else ids, "eos_token_id in config.json", 0)

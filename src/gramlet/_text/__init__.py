@@ -1,0 +1,1 @@
+"""Reading corpora and facts, and cutting them into tokens."""

@@ -1,0 +1,24 @@
+"""A checkpoint's tokenizer, as transformers loads it."""
+
+from typing import Any
+
+import transformers
+
+from gramlet._errors import GramletError
+from gramlet._sources.config import DECODER_TYPE
+from gramlet._sources.models import fetch_side_files
+from gramlet._sources.tensors import Checkpoint
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
+
+
+def pretrained_tokenizer(source: Checkpoint) -> Any:
+    folder = fetch_side_files(source)
+    if not any((folder / file).is_file() for file in TOKENIZER_FILES):  # transformers would make an empty one
+        raise GramletError(f"{source} has no tokenizer: none of {', '.join(TOKENIZER_FILES)} is there")
+    ours = source.config.get("model_type") == DECODER_TYPE
+    loader = transformers.PreTrainedTokenizerFast if ours else transformers.AutoTokenizer
+    try:
+        return loader.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise GramletError(f"cannot load the tokenizer of {source}: {error}") from error

@@ -1,0 +1,127 @@
+"""Text and facts as batches of tokens. A batch's sequences have one length, so that nothing reads padding."""
+
+import inspect
+import operator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gramlet._errors import GramletError
+from gramlet._text.facts import Fact
+from gramlet._text.passages import read_passages
+
+BATCH_TOKENS, BATCH_LOGITS = 2048, 2**26
+
+
+class Item(NamedTuple):
+    """A sequence, of which the tokens from `start` on are to be predicted."""
+
+    unit: int  # the window or the fact; units are what intervals treat as independent
+    tokens: list[int]
+    start: int
+
+
+class Batch(NamedTuple):
+    items: np.ndarray  # their places in the workload
+    inputs: Tensor  # [batch, length]
+    targets: Tensor  # [batch, predicted], which follow the last inputs
+
+
+@dataclass(frozen=True)
+class Workload:
+    items: Sequence[Item]
+    vocabulary: int
+
+    def batches(self) -> Iterator[Batch]:
+        alike = defaultdict(list)
+        for place, item in enumerate(self.items):
+            alike[len(item.tokens), item.start].append(place)
+        for (length, start), places in sorted(alike.items()):
+            size = max(1, min(BATCH_TOKENS, BATCH_LOGITS // self.vocabulary) // length)
+            for first in range(0, len(places), size):
+                chosen = places[first : first + size]
+                tokens = torch.tensor([self.items[place].tokens for place in chosen])
+                yield Batch(np.array(chosen), tokens[:, :-1], tokens[:, start:])
+
+    @property
+    def tokens(self) -> int:
+        """That the model reads."""
+        return sum(len(item.tokens) - 1 for item in self.items)
+
+
+def last_logits(model: Any, tokens: Tensor, count: int) -> Tensor:
+    """[batch, count, vocabulary]. Nearly every model can leave out the others."""
+    options = (
+        {"logits_to_keep": count} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+    )
+    return model(tokens.to(model.device), use_cache=False, **options).logits[:, -count:]
+
+
+def text_items(paths: Sequence[Path], tokenizer: Any, context: int, limit: int) -> list[Item]:
+    """Up to `limit` tokens, an equal share from the start of each file. No window spans two documents."""
+    items: list[Item] = []
+    opening = _opening(tokenizer)
+    share = -(-limit // max(1, len(paths)))
+    for document in (document for path in paths for document in _documents(path, tokenizer, share)):
+        stride = context - len(opening)
+        for first in range(0, len(document), stride):
+            if len(tokens := opening + document[first : first + stride]) > 1:
+                items.append(Item(len(items), tokens, 1))
+    if not items:
+        raise GramletError(f"{', '.join(map(str, paths))} is empty: it has no two tokens in a row")
+    return items
+
+
+def _documents(path: Path, tokenizer: Any, limit: int) -> list[list[int]]:
+    documents: list[list[int]] = []
+    for passage in read_passages([path]):
+        if not passage.continues:
+            documents.append([])
+        tokens = tokenizer(passage.text, add_special_tokens=False, verbose=False)["input_ids"][:limit]
+        documents[-1] += tokens
+        if not (limit := limit - len(tokens)):
+            break
+    return documents
+
+
+def _opening(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts before any text, such as a BOS token."""
+    bare, full = (tokenizer("a", add_special_tokens=special)["input_ids"] for special in (False, True))
+    return full[: full.index(bare[0])] if bare else []
+
+
+def fact_items(facts: Sequence[Fact], tokenizer: Any, prompt: str | None, context: int) -> list[Item]:
+    """Each accepted answer after its fact's prompt."""
+    if prompt is not None and "{question}" not in prompt:
+        raise GramletError(f"the prompt needs {{question}} in it, and is {prompt!r}")
+    prompts = [_prompt(fact.question, prompt) for fact in facts]
+    pairs = [
+        (unit, prompts[unit] + ("" if prompts[unit][-1].isspace() else " ") + answer)
+        for unit, fact in enumerate(facts)
+        for answer in fact.answers
+    ]
+    asked = tokenizer(prompts, add_special_tokens=False)["input_ids"]
+    answered = tokenizer([text for _, text in pairs], add_special_tokens=False)["input_ids"]
+    items, opening = [], _opening(tokenizer)
+    for (unit, text), tokens in zip(pairs, answered, strict=True):
+        # The prompt's last token may merge with the answer's first.
+        start = len(opening) + len(list(takewhile(bool, map(operator.eq, asked[unit], tokens))))
+        if not 0 < start < len(opening + tokens) <= context:
+            raise GramletError(
+                f"{text[:80]!r} does not split into a prompt and an answer within {context} tokens"
+            )
+        items.append(Item(unit, opening + tokens, start))
+    return items
+
+
+def _prompt(question: str, template: str | None) -> str:
+    """PopQA's format for a question; anything else is taken as the start of a sentence."""
+    template = template or ("Q: {question} A:" if question.endswith("?") else "{question}")
+    return template.replace("{question}", question)

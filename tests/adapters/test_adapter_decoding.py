@@ -1,0 +1,144 @@
+"""On a transformers model, every way of feeding a sequence agrees with one plain pass over it alone."""
+
+import copy
+import dataclasses
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+import xgram_oracle
+from tiny_adapters import CONFIG, COUNTS, base_model, tokens, with_memory
+
+import gramlet
+from gramlet._adapters.layouts import LAYOUTS
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(scope="module", params=["llama", "gpt2"])
+def model(request):
+    return with_memory(base_model(request.param))
+
+
+def assert_same(logits, expected):
+    torch.testing.assert_close(logits, expected, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", LAYOUTS)
+def test_every_architecture_starts_unchanged_and_decodes_with_a_cache(kind):
+    model, ids = base_model(kind), tokens(2, 12)
+    before = model(ids).logits
+    assert torch.equal(gramlet.add_memory(model, CONFIG, COUNTS)(ids).logits, before)
+
+    model = with_memory(base_model(kind))
+    whole, cache = model(ids).logits, transformers.DynamicCache(config=model.config)
+    assert not torch.allclose(whole, before, atol=0.01)
+    assert_same(torch.cat([model(part, cache=cache).logits for part in ids.split([5, 1, 1, 5], 1)], 1), whole)
+
+
+@pytest.mark.parametrize("site", "hqkvo")
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_each_site_is_where_the_formulas_put_it(kind, site):
+    model, stock = (
+        with_memory(base_model(kind), dataclasses.replace(CONFIG, views={site: [3]}, layers=[1])),
+        base_model(kind),
+    )
+    ids = tokens(1, 9)
+    added = xgram_oracle.signal(model.xgram, 1, site, ids[0].tolist()).float()
+    block = stock.model.layers[1] if kind == "llama" else stock.transformer.h[1]
+    if site == "h":
+        block.register_forward_pre_hook(lambda _, given: (given[0] + added, *given[1:]))
+    else:
+        if kind == "llama":
+            projection = block.self_attn.get_submodule(f"{site}_proj")
+            added = added.unflatten(1, (2, -1))[:, [0, 0, 1, 1]].flatten(1) if site == "q" else added
+        else:
+            projection = block.attn.c_proj if site == "o" else block.attn.c_attn
+            margins = {"q": (0, 64), "k": (32, 32), "v": (64, 0), "o": (0, 0)}[site]
+            added = torch.nn.functional.pad(added, margins)
+        projection.register_forward_hook(lambda *call: call[2] + added)
+    assert_same(model(ids).logits, stock(ids).logits)
+
+
+def test_a_cache_that_the_model_made_can_be_copied_cropped_and_regrouped(model):
+    past, new = tokens(3, 9), tokens(4, 3, seed=1)
+    original = model(past, use_cache=True).cache
+    cache = pickle.loads(pickle.dumps(copy.deepcopy(original)))
+    model(tokens(3, 2, seed=2), cache=cache)
+    cache.crop(-3)
+    cache.batch_repeat_interleave(2)
+    cache.batch_select_indices(torch.tensor([5, 0, 2, 3]))
+    cache.reorder_cache(torch.tensor([1, 0, 0, 3]))
+    assert_same(
+        model(new, cache=cache).logits, model(torch.cat([past[[0, 2, 2, 1], :8], new], 1)).logits[:, 8:]
+    )
+    assert_same(model(new[:3], cache=original).logits, model(torch.cat([past, new[:3]], 1)).logits[:, 9:])
+
+
+def test_packed_sequences_do_not_see_each_other(model):
+    sequences = [tokens(length, seed=length) for length in (1, 6, 2, 9)]
+    positions = torch.cat([torch.arange(len(sequence)) for sequence in sequences])
+    packed = model(torch.cat(sequences)[None], position_ids=positions[None], use_cache=False).logits
+    assert_same(packed, torch.cat([model(sequence[None]).logits for sequence in sequences], dim=1))
+
+
+def test_padding_anywhere_is_invisible(model):
+    ids, real = tokens(3, 12), torch.ones(3, 12, dtype=torch.long)
+    real[0, :5] = real[1, 8:] = real[2, 3:6] = 0
+    logits = model(ids, attention_mask=real, position_ids=(real.cumsum(1) - 1).clamp_min(0)).logits
+    for own, row, kept in zip(logits, ids, real.bool(), strict=True):
+        assert_same(own[kept], model(row[kept][None]).logits[0])
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"prefill_chunk_size": 2}])
+def test_generating_from_a_padded_batch_is_generating_alone_without_a_cache(model, options):
+    ids, real = tokens(2, 7), torch.tensor([[1] * 7, [0, 0, 0, 1, 1, 1, 1]])
+    lengths = {"max_new_tokens": 8, "min_new_tokens": 8}
+    together = model.generate(ids, attention_mask=real, **lengths, **options)
+    for found, row, kept in zip(together, ids, real.bool(), strict=True):
+        alone = model.generate(
+            row[kept][None], use_cache=False, num_beams=options.get("num_beams", 1), **lengths
+        )
+        assert found[-8:].tolist() == alone[0, -8:].tolist()
+
+
+def test_rejected_drafts_leave_no_trace(model):
+    prompt, drafter = tokens(1, 5), base_model(model.config.model_type)
+    drafted = model.generate(prompt, assistant_model=drafter, max_new_tokens=12)
+    assert torch.equal(drafted, model.generate(prompt, use_cache=False, max_new_tokens=12))
+
+
+def test_threads_and_copies_keep_their_passes_apart(model):
+    batches = [tokens(2, 8, seed=seed) for seed in range(12)]
+    with ThreadPoolExecutor(4) as pool:
+        for ids, output in zip(batches, pool.map(model, batches), strict=True):
+            assert_same(output.logits, model(ids).logits)
+    twin = copy.deepcopy(model)
+    for *_, view in twin.xgram.views():
+        view.strength.zero_()
+    assert torch.equal(twin(batches[0]).logits, base_model(model.config.model_type)(batches[0]).logits)
+
+
+def test_what_would_run_on_wrong_rows_is_refused(model):
+    ids, stock = tokens(1, 4), base_model(model.config.model_type)
+    with pytest.raises(gramlet.GramletError, match="filled without X-GRAM"):
+        model(ids, cache=stock(ids, use_cache=True).cache)
+    with pytest.raises(gramlet.GramletError, match="without continuous batching"):
+        model(ids, cache=object())  # a paged cache is no transformers.Cache either
+    with pytest.raises(gramlet.GramletError, match="needs input_ids"):
+        model(inputs_embeds=torch.zeros(1, 4, 32))
+    with pytest.raises(gramlet.GramletError, match="prepared mask"):
+        model(ids, attention_mask=torch.ones(1, 1, 4, 4, dtype=torch.bool))
+
+
+def test_a_replaced_projection_is_noticed():
+    model = with_memory(base_model())
+    model.model.layers[1].self_attn.v_proj = torch.nn.Linear(32, 32)
+    with pytest.raises(gramlet.GramletError, match="did not call the projection of site v"):
+        model(tokens(1, 4))

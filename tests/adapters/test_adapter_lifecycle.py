@@ -1,0 +1,249 @@
+"""Attach, train with the stock Trainer, save, load and compress; and each way to get one of those wrong."""
+
+import dataclasses
+import json
+import shutil
+from collections import Counter
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from tiny_adapters import CONFIG, COUNTS, VOCABULARY, base_model, tokens, with_memory
+from tiny_models import word_tokenizer
+
+import gramlet
+from gramlet import GramletError
+
+WORDS = ["<unk>", *(f"w{number}" for number in range(1, VOCABULARY))]
+IDS = tokens(2, 16)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A folder with a base model, and an adapter that was made for it."""
+    folder = tmp_path_factory.mktemp("adapter")
+    base_model().save_pretrained(folder / "base")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=word_tokenizer(WORDS)).save_pretrained(
+        folder / "base"
+    )
+    with_memory(pretrained(folder)).save_pretrained(folder / "adapter")
+    return folder
+
+
+def pretrained(folder, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder / "base", **options)
+
+
+def trainer(model, folder, **options):
+    settings = {
+        "learning_rate": 0.03,
+        "max_steps": 12,
+        "save_steps": 6,
+        "disable_tqdm": True,
+        "use_cpu": True,
+    }
+    data = [{"input_ids": ids, "labels": ids} for ids in IDS]
+    return transformers.Trainer(
+        model, transformers.TrainingArguments(folder, **settings | options), train_dataset=data
+    )
+
+
+def test_the_trainer_trains_the_memory_alone_and_resumes(saved, tmp_path):
+    model, stock = gramlet.add_memory(pretrained(saved), CONFIG, COUNTS), pretrained(saved)
+    trainer(model, tmp_path / "run").train()
+    assert model.eval()(IDS, labels=IDS).loss < stock(IDS, labels=IDS).loss - 1
+    torch.testing.assert_close(model.model.state_dict(), stock.model.state_dict(), atol=0, rtol=0)
+
+    stored = load_file(tmp_path / "run/checkpoint-12/model.safetensors")
+    assert stored.keys() == model.xgram.state_dict(prefix="xgram.").keys()
+    assert torch.equal(gramlet.load_model(tmp_path / "run/checkpoint-12")(IDS).logits, model(IDS).logits)
+
+    resumed = gramlet.add_memory(pretrained(saved), CONFIG, COUNTS[::-1].copy())  # the saved counts win
+    trainer(resumed, tmp_path / "again").train(resume_from_checkpoint=str(tmp_path / "run/checkpoint-6"))
+    torch.testing.assert_close(resumed.eval()(IDS).logits, model(IDS).logits, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_gives_the_same_gradients(reentrant):
+    def gradients(model):
+        sum(
+            model.train()(ids[None], labels=ids[None]).loss for ids in IDS
+        ).backward()  # two passes, then one back
+        return {name: weight.grad for name, weight in model.xgram.named_parameters()}
+
+    checkpointed = with_memory(base_model())
+    checkpointed.activation_checkpointing_enable({"use_reentrant": reentrant})
+    expected = gradients(with_memory(base_model()))
+    assert all(gradient.any() for gradient in expected.values())
+    torch.testing.assert_close(gradients(checkpointed), expected)
+
+
+def test_a_base_in_bfloat16_takes_the_adapter(saved):
+    exact = gramlet.load_model(saved / "adapter")(IDS).logits
+    halved = gramlet.load_model(saved / "adapter", base=pretrained(saved, dtype=torch.bfloat16))(IDS).logits
+    assert halved.dtype == torch.bfloat16 and (halved - exact).norm() < 0.1 * exact.norm()
+
+
+def test_weights_that_were_unfrozen_are_saved_too(saved, tmp_path):
+    model = with_memory(pretrained(saved))
+    model.model.layers[0].input_layernorm.weight.mul_(2).requires_grad_()
+    model.save_pretrained(tmp_path / "first")
+    gramlet.load_model(tmp_path / "first").save_pretrained(tmp_path / "second")
+    assert torch.equal(gramlet.load_model(tmp_path / "second")(IDS).logits, model(IDS).logits)
+
+
+def test_changes_that_an_adapter_would_lose_are_refused(tmp_path):
+    model = with_memory(base_model())
+    model.model.layers[1].mlp.up_proj.weight.mul_(1.1)
+    with pytest.raises(GramletError, match=r"layers\.1\.mlp\.up_proj\.weight was added or changed"):
+        model.save_pretrained(tmp_path)
+
+    model = with_memory(base_model())
+    stacked = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"]))
+    assert torch.equal(stacked.train()(IDS).logits, with_memory(base_model())(IDS).logits)  # peft froze it
+    with pytest.raises(GramletError, match=r"v_proj.* was added or changed"):
+        model.save_pretrained(tmp_path)
+    model.xgram.requires_grad_()
+    with pytest.raises(GramletError, match="cannot train together"):
+        stacked(IDS)
+
+    model = with_memory(base_model())
+    model.resize_token_embeddings(65, mean_resizing=False)
+    with pytest.raises(GramletError, match="resized after X-GRAM was added"):
+        model(IDS)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_state_of_other_settings_is_refused():
+    other = with_memory(base_model(), dataclasses.replace(CONFIG, aliases=2))
+    with pytest.raises(GramletError, match="the saved memory has aliases 2, and this one has 1"):
+        with_memory(base_model()).load_state_dict(other.state_dict())
+
+
+def test_an_adapter_compresses_attaches_and_evaluates(saved, tmp_path):
+    exact, bare = gramlet.load_model(saved / "adapter")(IDS).logits, pretrained(saved)(IDS).logits
+    pack = gramlet.compress(saved / "adapter", tmp_path / "pack", bits=4, effort="fast")
+    served = gramlet.load_model(saved / "adapter", pack.path, "disk")
+    assert 0 < (served(IDS).logits - exact).norm() < 0.3 * (bare - exact).norm()
+    attached = gramlet.attach(saved / "adapter", pack.path, tmp_path / "attached")
+    assert torch.equal(gramlet.load_model(attached)(IDS).logits, served(IDS).logits)
+    with pytest.raises(GramletError, match="has none to save"):
+        served.save_pretrained(tmp_path / "nothing")
+
+    (tmp_path / "text.txt").write_text(" ".join(WORDS[2:] * 2))
+    results = gramlet.evaluate(saved / "adapter", pack.path, text=tmp_path / "text.txt", baselines=["zeroed"])
+    _, zeroed, packed = (variant["kl"]["value"] for variant in results["text"]["variants"])
+    assert 0 < packed < zeroed / 5 and len(results["diagnostics"]) == 8
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"seed": 1}, "they differ in model.embed_tokens.weight"),
+        ({"kind": "qwen3"}, "the architecture is qwen3, not llama"),
+        ({"vocab_size": 65}, "it has 65 tokens, not 64"),
+    ],
+)
+def test_another_base_model_is_refused_and_left_as_it_was(saved, other, message):
+    model = base_model(**other)
+    with pytest.raises(GramletError, match=f"trained on another base model.*{message}"):
+        gramlet.load_model(saved / "adapter", base=model)
+    assert not hasattr(model, "xgram") and model.lm_head.weight.requires_grad
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda config: config.update(format_version=2), "adapter format 2"),
+        (lambda config: config["base"].update(name="./gone"), "cannot open the base model"),
+        (lambda config: config["base"].pop("shape"), "damaged: base lacks shape"),
+        (lambda config: config["xgram"].update(table_ratio=1), r"as \[32\], but the model has \[64\]"),
+        (lambda config: config["xgram"].update(layers=[0]), "layers.1.* but the model has None"),
+        (lambda config: config["xgram"].update(vip_tokens=3), "has vip_tokens 2, and this one has 3"),
+    ],
+)
+def test_a_damaged_adapter_is_refused(saved, tmp_path, change, message):
+    change(config := json.loads((saved / "adapter/config.json").read_text()))
+    (tmp_path / "model.safetensors").symlink_to(saved / "adapter/model.safetensors")
+    (tmp_path / "base").symlink_to(saved / "base")
+    (tmp_path / "config.json").write_text(json.dumps(config).replace("../base", "./base"))
+    with pytest.raises(GramletError, match=message):
+        gramlet.load_model(tmp_path)
+
+
+def test_an_adapter_moves_with_its_base_and_holds_no_absolute_path(saved, tmp_path):
+    expected = gramlet.load_model(saved / "adapter")(IDS).logits
+    moved = shutil.copytree(saved, tmp_path / "moved")
+    gramlet.load_model(moved / "adapter").save_pretrained(moved / "a/b")
+    pack = gramlet.compress(moved / "adapter", tmp_path / "pack", effort="fast")
+    gramlet.attach(moved / "adapter", pack, tmp_path / "attached")
+    names = [
+        json.loads((folder / "config.json").read_text())["base"]["name"]
+        for folder in (moved / "adapter", moved / "a/b", tmp_path / "attached")
+    ]
+    assert names == ["../base", "../../base", "../moved/base"]
+    assert torch.equal(gramlet.load_model(moved / "a/b")(IDS).logits, expected)
+
+    config = moved / "adapter/config.json"  # as the first release wrote it
+    config.write_text(config.read_text().replace("../base", str(saved / "base")))
+    assert torch.equal(gramlet.load_model(moved / "adapter")(IDS).logits, expected)
+
+
+def test_an_adapter_never_passes_for_a_model_or_overwrites_one(saved):
+    with pytest.raises(ValueError, match="gramlet-xgram"):
+        transformers.AutoModelForCausalLM.from_pretrained(saved / "adapter")
+    with pytest.raises(GramletError, match="holds a model"):
+        gramlet.load_model(saved / "adapter").save_pretrained(saved / "base")
+    with pytest.raises(GramletError, match="is not an adapter"):
+        gramlet.load_model(saved / "base", base=base_model())
+
+
+def test_counts_mean_the_same_in_every_form(saved):
+    by_id = Counter({token: int(count) for token, count in enumerate(COUNTS) if count})
+    forms = [COUNTS.tolist(), torch.tensor(COUNTS).float(), by_id, {WORDS[t]: n for t, n in by_id.items()}]
+    for counts in forms:
+        assert gramlet.add_memory(pretrained(saved), CONFIG, counts).xgram.token_counts.tolist() == forms[0]
+    padded = gramlet.add_memory(base_model(vocab_size=70), CONFIG, COUNTS, tokenizer=word_tokenizer(WORDS))
+    assert padded.xgram.token_counts.tolist() == forms[0] + [0] * 6
+
+
+@pytest.mark.parametrize(
+    ("counts", "message"),
+    [
+        (np.ones(65), "another tokenizer.* 65 tokens, and the model has 64"),
+        (np.ones(60), "another tokenizer, or stop short"),
+        ({3: 1, 64: 2}, "another tokenizer: they have the id 64"),
+        ({"w3": 1, "Ġthe": 2}, "another tokenizer: the model's lacks 1 of their 2 tokens, such as 'Ġthe'"),
+        ({"w3": 1, 4: 2}, "keyed by ids or by tokens"),
+        (COUNTS / COUNTS.sum(), "whole number"),
+        (-COUNTS, "whole number"),
+        ("counts.json", "is a str"),
+        (np.zeros(64), "only 0 tokens were ever counted"),
+    ],
+)
+def test_bad_counts_are_named(saved, counts, message):
+    with pytest.raises(GramletError, match=message):
+        gramlet.add_memory(pretrained(saved), CONFIG, counts)
+
+
+@pytest.mark.parametrize(
+    ("build", "config", "message"),
+    [
+        (
+            lambda: base_model("gpt_neox"),
+            CONFIG,
+            "does not support the architecture 'gpt_neox'; it supports gemma",
+        ),
+        (lambda: transformers.LlamaForSequenceClassification(base_model().config), CONFIG, "a LlamaForSeq"),
+        (lambda: torch.nn.Linear(2, 2), CONFIG, "this is a Linear"),
+        (lambda: with_memory(base_model()), CONFIG, "has an X-GRAM memory already"),
+        (base_model, gramlet.XGramConfig(vip_tokens=10), "the table is too small"),
+        (base_model, gramlet.XGramConfig(layers=[2]), "the blocks are 0 to 1"),
+    ],
+)
+def test_a_model_that_cannot_take_the_memory_is_named(build, config, message):
+    with pytest.raises(GramletError, match=message):
+        gramlet.add_memory(build(), config, COUNTS)

@@ -1,0 +1,141 @@
+"""`plan` on a given machine."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import layouts
+import numpy as np
+import pytest
+
+import gramlet
+from gramlet import GramletError
+from gramlet._plan import plan
+
+ROWS = 420 + 508  # of the small DeepSeek checkpoint's two tables
+ROOMY = {"gpu_memory": 80, "host_memory": 80}
+
+
+@pytest.fixture(autouse=True)
+def quick_trials(monkeypatch):
+    monkeypatch.setattr(plan, "TRIAL_VALUES", 1)
+    monkeypatch.setattr(plan, "ROWS_PER_THREAD", 4)
+
+
+@pytest.fixture
+def model(tmp_path, rng):
+    layouts.deepseek(tmp_path / "model", rng)
+    return tmp_path / "model"
+
+
+def options_of(source, **arguments):
+    options = gramlet.plan(source, threads=1, **arguments)["fit"]["options"]
+    return {(option["flags"], option["placement"]): option for option in options}
+
+
+def suggestions(options):
+    return [key for key, option in options.items() if option["suggested"]]
+
+
+def test_sizes_are_those_of_the_files_and_of_real_packs(model, tmp_path):
+    backbone = sum(path.stat().st_size for path in model.glob("*.safetensors")) - ROWS * 264
+    options = options_of(model, gpus=2, gpu_memory="1GiB", host_memory="2 MB")
+    assert options[None, "pinned"]["host_bytes"] == ROWS * 264
+    assert options["--bits 2", "pinned"]["gpu_bytes"] == -(-backbone // 2)
+
+    ladder = options["--ladder 3", "cuda"]
+    (pack := tmp_path / "pack").mkdir()
+    tables = gramlet.inspect(gramlet.compress(model, pack, ladder=3, effort="fast").path)["tables"]
+    first_level = sum(table["first_level_bytes"] for table in tables)
+    assert ladder["gpu_bytes"] == -(-(backbone + first_level) // 2) == 2**30 - ladder["gpu_free_bytes"]
+    assert (ladder["host_bytes"], ladder["freed_bytes"]) == (ROWS * 2 * 34, ROWS * 264 - first_level)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "host", "suggested"),
+    [
+        # The backbone is 136 kB. Level 1 is 40 kB, 2-bit CP 69 kB, and each deeper level 32 kB.
+        ("0.25MB", "0.11MB", [("--bits 2", "cuda"), ("--ladder 4", "cuda")]),
+        ("0.23MB", "0.10MB", [("--bits 2", "pinned"), ("--ladder 3", "cuda")]),
+        ("0.23MB", 0, [("--bits 1", "cuda")]),
+        ("0.15MB", 80, []),
+    ],
+)
+def test_suggestions_follow_the_memory(gpu, host, suggested, model):
+    options = options_of(model, gpu_memory=gpu, host_memory=host)
+    assert suggestions(options) == suggested
+    assert not options[None, "cuda"]["fits"]
+
+
+def test_a_ladder_too_large_to_pin_whole_is_calibrated_on_the_gpus(model):
+    options = options_of(model, gpu_memory=80, host_memory="0.11MB")
+    assert "cpu_offload" in options["--ladder 4", "cuda"]["commands"][2]
+    assert "cpu_offload" not in options["--ladder 2", "cuda"]["commands"][2]
+
+
+@pytest.mark.parametrize("write", [layouts.deepseek, layouts.qwen])
+def test_the_engines_commands_are_the_documented_ones(write, tmp_path, rng):
+    manual = re.sub(r" \\\n +", " ", (Path(__file__).parents[2] / "docs" / "engines.md").read_text())
+    write(tmp_path / "MODEL", rng)
+    options = options_of(tmp_path / "MODEL", gpus=4, **ROOMY)
+    for command in options["--ladder 4", "cuda"]["commands"]:
+        assert command.replace(f"{tmp_path}/", "") in manual
+    for placement in ("cuda", "pinned"):
+        *_, vllm, sglang = options["--bits 2", placement]["commands"]
+        assert vllm in manual and ("cpu_offload" in vllm) == (placement == "cuda")
+        start, flags = sglang.removeprefix("# or: ").split(" 4")
+        assert start in manual and flags.strip() in manual
+        assert bool(re.search(r"cpu| --ple", flags)) == (placement == "pinned")
+
+
+def test_the_printed_commands_make_a_checkpoint(model, cli, tmp_path):
+    source = model.rename(tmp_path / "my model")
+    printed = cli("plan", source, "--gpus", 2, "--gpu-memory", "80GB", "--host-memory", 128).stdout
+    assert re.search(r"--ladder 4 +cuda \+ pinned +yes", printed)
+    compress, attach, serve = printed.split("For --bits 2 in cuda:\n")[1].splitlines()[:3]
+    for command in (compress, attach):
+        cli(*shlex.split(command)[1:])
+    assert (tmp_path / shlex.split(serve)[2] / "pack" / "manifest.json").is_file()
+
+
+def test_heads_that_vllm_cannot_split_leave_sglang(model):
+    fit = gramlet.plan(model, gpus=3, **ROOMY)["fit"]
+    assert "4 hash heads among 3 GPUs" in fit["note"]
+    (suggested,) = (option for option in fit["options"] if option["suggested"])
+    assert suggested["commands"][-1].startswith("sglang serve")
+    assert not any("vllm " in command for option in fit["options"] for command in option["commands"])
+
+
+def test_a_table_that_no_engine_serves_lies_on_one_gpu(tmp_path, rng):
+    np.save(tmp_path / "t.npy", rng.normal(size=(1000, 256)))
+    option = options_of(tmp_path / "t.npy", tensor="t", gpus=4, **ROOMY)["--bits 2", "cuda"]
+    assert option["gpu_bytes"] == 66_000
+    assert option["commands"][0].endswith("--bits 2 --tensor t")
+    assert option["commands"][1].endswith('.to("cuda")')
+
+
+def test_an_absent_backbone_is_sized_from_the_index_or_not_at_all(model):
+    (model / "model-00001-of-00003.safetensors").unlink()
+    assert "fit" not in gramlet.plan(model)
+    with pytest.raises(GramletError, match=r"lacks model-00001.*no total_size"):
+        gramlet.plan(model, **ROOMY)
+    index = model / "model.safetensors.index.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"metadata": {"total_size": 10**9}}))
+    assert gramlet.plan(model, **ROOMY)["fit"]["backbone_bytes"] == 10**9 - ROWS * 264
+
+
+@pytest.mark.parametrize(
+    ("machine", "message"),
+    [
+        ({"gpus": 4}, "give both"),
+        ({"gpu_memory": 80}, "give both"),
+        (ROOMY | {"gpus": 0}, "gpus must be an integer"),
+        (ROOMY | {"gpu_memory": "lots"}, "the GPU memory must be a size"),
+        (ROOMY | {"host_memory": -1}, "the host memory must be a size"),
+        (ROOMY | {"host_memory": float("nan")}, "the host memory must be a size"),
+    ],
+)
+def test_a_bad_machine_is_refused_before_the_source_is_opened(machine, message):
+    with pytest.raises(GramletError, match=message):
+        gramlet.plan("none.npy", **machine)

@@ -1,0 +1,73 @@
+"""The rules of docs/development.md, held against the source."""
+
+import ast
+import graphlib
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+SOURCES = {
+    ".".join(path.relative_to(ROOT / "src").with_suffix("").parts).removesuffix(".__init__"): path.read_text()
+    for path in (ROOT / "src/gramlet").rglob("*.py")
+}
+
+
+def imports_of(module):
+    """Wherever they stand: within functions and for type checkers too."""
+    for node in ast.walk(ast.parse(SOURCES[module])):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                yield name if (name := f"{node.module}.{alias.name}") in SOURCES else node.module
+
+
+def part_of(module):
+    return module.split(".")[1] if module.startswith("gramlet._") else None
+
+
+def test_imports_point_down_the_documented_table():
+    manual = (ROOT / "docs/development.md").read_text()
+    order = re.findall(r"`(_\w+)`", " ".join(re.findall(r"^\| (`_[^|]*)", manual, re.MULTILINE)))
+    assert sorted(order) == sorted({part_of(module) for module in SOURCES} - {None, "__main__"})
+    upward = [
+        f"{module} imports {imported}"
+        for module in SOURCES
+        for imported in imports_of(module)
+        if part_of(module) in order and part_of(imported) in order[: order.index(part_of(module))]
+    ]
+    assert not upward
+
+
+def test_no_modules_import_each_other():
+    graph = {module: set(imports_of(module)) for module in SOURCES}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) > set(SOURCES)
+
+
+def test_shared_code_tests_no_familys_name():
+    names = {"deepseek", "engram", "qwen", "longcat", "gemma"}
+    assert not [
+        f"{module}, line {node.lineno}"
+        for module, source in SOURCES.items()
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.Compare | ast.MatchValue)
+        and any(isinstance(leaf, ast.Constant) and leaf.value in names for leaf in ast.walk(node))
+    ]
+
+
+def test_the_insides_of_transformers_are_imported_in_one_place():
+    borrowers = {
+        module for module in SOURCES for name in imports_of(module) if name.startswith("transformers.")
+    }
+    assert borrowers == {"gramlet._transformers"}
+
+
+def test_a_name_that_transformers_has_moved_is_named_with_its_version(monkeypatch):
+    from gramlet import GramletError, _transformers
+
+    monkeypatch.delattr("transformers.core_model_loading.rename_source_key")
+    with pytest.raises(GramletError, match=r"this transformers \d.*rename_source_key cannot be imported"):
+        runpy.run_path(_transformers.__file__)
