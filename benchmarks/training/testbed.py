@@ -18,20 +18,36 @@ import torch
 from benchmarks import RESULTS
 from gramlet._decoder.architecture import MEMORIES
 from gramlet._decoder.checkpoint import load_decoder
+from gramlet._decoder.decoder import Decoder
 from gramlet._files import read_json, write_json
 from gramlet._training import testbed
+
+
+@torch.no_grad()
+def recall(model: Decoder, facts: Path) -> float:
+    """The share of a testbed's facts whose country is the model's likeliest next token."""
+    rows = [json.loads(line) for line in facts.read_text(encoding="utf-8").splitlines()]
+    right = 0
+    for first in range(0, len(rows), 512):
+        group = rows[first : first + 512]
+        prompts = [torch.tensor(model.tokenizer.encode(row["question"]).ids) for row in group]
+        padded = torch.nn.utils.rnn.pad_sequence(prompts, batch_first=True, padding_value=-1).to(model.device)
+        guesses = model.generate(padded, padded >= 0, max_new_tokens=1)[:, -1].tolist()
+        for row, guess in zip(group, guesses, strict=True):
+            right += model.tokenizer.decode([guess]).strip() in row["answers"]
+    return right / len(rows)
 
 
 def measure(folder: Path) -> dict[str, float]:
     model = load_decoder(folder)
     figures = {
-        "recall": testbed.recall(model, folder / testbed.FACTS),
-        "recall_unseen": testbed.recall(model, folder / testbed.UNSEEN_FACTS),
+        "recall": recall(model, folder / testbed.FACTS),
+        "recall_unseen": recall(model, folder / testbed.UNSEEN_FACTS),
     }
     if tables := model.tables():
         for table in tables.values():
             torch.nn.init.zeros_(table.weight)
-        figures["recall_zeroed"] = testbed.recall(model, folder / testbed.FACTS)
+        figures["recall_zeroed"] = recall(model, folder / testbed.FACTS)
     return figures
 
 

@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 
+from benchmarks.training.testbed import recall
 from gramlet._decoder.checkpoint import load_decoder
 from gramlet._errors import GramletError
 
@@ -27,11 +28,11 @@ def test_a_small_testbed_keeps_its_facts_in_its_tables(tmp_path, monkeypatch):
     assert " borders " in (tmp_path / "held_out.txt").read_text(encoding="utf-8")
 
     model = load_decoder(tmp_path)
-    assert testbed.recall(model, tmp_path / "facts.jsonl") > 0.9
-    assert testbed.recall(model, tmp_path / "unseen_facts.jsonl") < 0.6
+    assert recall(model, tmp_path / "facts.jsonl") > 0.9
+    assert recall(model, tmp_path / "unseen_facts.jsonl") < 0.6
     for table in model.tables().values():
         torch.nn.init.zeros_(table.weight)
-    assert testbed.recall(model, tmp_path / "facts.jsonl") < 0.5
+    assert recall(model, tmp_path / "facts.jsonl") < 0.5
 
 
 def test_showings_have_a_long_tail():

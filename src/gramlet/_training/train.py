@@ -40,20 +40,10 @@ def train(
     require_extra()
     from gramlet._training import run
 
-    options: dict[str, Any] = {
-        "memory": memory,
-        "config": config,
-        "seed": seed,
-        "tokenizer": tokenizer,
-        "device": device,
-        "distributed": distributed,
-        "timeout_seconds": timeout_seconds,
-    }
-    return vars(
-        run.train(
-            texts, out, **options, checkpoint_seconds=checkpoint_seconds, progress=step_reporter(progress)
-        )
-    )
+    options: dict[str, Any] = {"memory": memory, "config": config, "seed": seed, "tokenizer": tokenizer}
+    options |= {"device": device, "distributed": distributed, "timeout_seconds": timeout_seconds}
+    report = step_reporter(progress)
+    return vars(run.train(texts, out, **options, checkpoint_seconds=checkpoint_seconds, progress=report))
 
 
 def step_reporter(progress: Progress | None) -> Callable[["TrainingProgress"], None]:
