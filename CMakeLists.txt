@@ -9,10 +9,23 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/isa/*.cpp)
-nanobind_add_module(_native NOMINSIZE NB_DOMAIN gramlet ${sources})
-target_compile_features(_native PRIVATE cxx_std_20)
-target_link_libraries(_native PRIVATE Threads::Threads)
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+file(GLOB core_sources CONFIGURE_DEPENDS csrc/*.cpp csrc/isa/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "/bindings.cpp$")
+add_library(core OBJECT ${core_sources})
+target_link_libraries(core PUBLIC Threads::Threads)
 # A fused multiply-add would round differently on the CPUs that have one.
-target_compile_options(_native PRIVATE -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra)
-install(TARGETS _native LIBRARY DESTINATION gramlet/_kernels)
+target_compile_options(core PUBLIC -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra)
+
+nanobind_add_module(_native NOMINSIZE NB_DOMAIN gramlet csrc/bindings.cpp)
+target_link_libraries(_native PRIVATE core)
+
+# The plug-in for llama.cpp. It links neither Python nor ggml.
+file(GLOB plugin_sources CONFIGURE_DEPENDS csrc/ggml/*.cpp)
+add_library(gramlet-ggml MODULE ${plugin_sources})
+target_link_libraries(gramlet-ggml PRIVATE core ${CMAKE_DL_LIBS})
+
+install(TARGETS _native gramlet-ggml LIBRARY DESTINATION gramlet/_kernels)

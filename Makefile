@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/isa/*)
+NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*)
 
 .PHONY: demo test test-quick lint bench study test-engines test-vllm test-sglang
 

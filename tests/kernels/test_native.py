@@ -16,7 +16,8 @@ HERE = Path(__file__).parent / "native"
 CSRC = Path(__file__).parents[2] / "csrc"
 SOURCES = [
     HERE / "harness.cpp",
-    *(path for path in sorted(CSRC.rglob("*.cpp")) if path.name != "bindings.cpp"),
+    *(path for path in sorted(CSRC.glob("*.cpp")) if path.name != "bindings.cpp"),
+    *sorted(CSRC.glob("isa/*.cpp")),
 ]
 FLAGS = ["-std=c++20", "-ffp-contract=off", "-pthread", "-Wno-psabi", f"-I{CSRC}"]
 SANITIZERS = ["-O1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]

@@ -1,0 +1,31 @@
+// A pack's tables end to end, as llama.cpp joins them in one tensor.
+#pragma once
+
+#include <deque>
+
+#include "../table.h"
+#include "part.h"
+
+namespace gramlet {
+
+Descriptor read_descriptor(const std::string& path);
+
+class Pack {
+ public:
+  // Reads every record once. Throws, naming the cause, unless all match their checksums.
+  explicit Pack(const Descriptor& descriptor);
+
+  int64_t rows() const { return starts_.back(); }
+  int width() const { return width_; }
+  // out: [ids, width]. Threads may share a pack.
+  void lookup(std::span<const int32_t> ids, float* out) const;
+
+ private:
+  const int width_;
+  std::deque<Part> parts_;
+  std::deque<Table> tables_;
+  std::vector<int> levels_;         // to read of each table
+  std::vector<int64_t> starts_{0};  // the first row of each table, then the row count
+};
+
+}  // namespace gramlet

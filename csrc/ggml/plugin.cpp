@@ -1,0 +1,141 @@
+// libgramlet-ggml.so: serves a stand-in's rows from the pack that it names.
+//
+// A stand-in begins with kMagic and the path of a descriptor, up to a zero byte. The rest of it is a hole.
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdio>
+#include <map>
+#include <mutex>
+
+#include "abi.h"
+#include "pack.h"
+
+namespace gramlet {
+namespace {
+
+constexpr std::string_view kMagic = "gramlet stand-in\n";  // as in stand_in.py
+constexpr size_t kHeadBytes = 8192;                        // the magic and any path
+
+// A server without its rows is of no use, and must not look healthy. Python can be told, and lives on.
+std::atomic<bool> in_python = false;
+thread_local std::string last_failure;
+
+void fail(const std::string& cause) {
+  last_failure = cause;
+  std::fprintf(stderr, "gramlet: error: %s\n", cause.c_str());
+  if (!in_python) _exit(1);
+}
+
+// The open packs by descriptor. Contexts share them, and the last to leave closes them.
+class OpenPacks {
+ public:
+  std::shared_ptr<const Pack> open(const std::string& path) {
+    const std::lock_guard lock(mutex_);
+    auto& pack = packs_[path];
+    if (!pack) pack = std::make_shared<const Pack>(read_descriptor(path));
+    return pack;
+  }
+
+  void close_unused() {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(packs_, [](const auto& entry) { return entry.second.use_count() <= 1; });
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<std::string, std::shared_ptr<const Pack>> packs_;
+};
+
+OpenPacks& open_packs = *new OpenPacks;  // never destroyed: a context may be freed while the process exits
+
+std::shared_ptr<const Pack> pack_of(const ggml::StandIn& table) {
+  std::string_view head(table.bytes, std::min<size_t>(kHeadBytes, table.rows * table.width));
+  head = head.substr(0, head.find('\0'));
+  require(head.starts_with(kMagic), "the model has an I8 table that is no stand-in for a pack");
+  auto pack = open_packs.open(std::string(head.substr(kMagic.size())));
+  require(pack->rows() == table.rows && pack->width() == table.width,
+          "the stand-in has another shape than its pack");
+  return pack;
+}
+
+// The hole must cost no memory, but llama.cpp prefetches its rows, and without lazy mode has read it all.
+void release_hole(const ggml::StandIn& table) {
+  const uintptr_t page = sysconf(_SC_PAGESIZE), start = reinterpret_cast<uintptr_t>(table.bytes);
+  const uintptr_t begin = (start + kHeadBytes + page - 1) / page * page;
+  const uintptr_t end = (start + table.rows * table.width) / page * page;
+  if (begin >= end) return;
+  void* hole = reinterpret_cast<void*>(begin);
+  if (table.buffer == "CPU") madvise(hole, end - begin, MADV_DONTNEED);
+  if (table.buffer != "CPU_Mapped") return;
+#ifdef MADV_PAGEOUT
+  madvise(hole, end - begin, MADV_PAGEOUT);
+#endif
+  mmap(hole, end - begin, PROT_NONE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+}
+
+class PackContext : public ggml::Context {
+ public:
+  ~PackContext() override {
+    if (packs_.empty()) return;  // a context that only sized the model
+    packs_.clear();
+    open_packs.close_unused();
+  }
+
+  bool gather(const ggml::StandIn& table, std::span<const int32_t> ids, float* out) override try {
+    auto& pack = packs_[table.bytes];
+    if (!pack) {
+      pack = pack_of(table);
+      release_hole(table);
+    }
+    pack->lookup(ids, out);
+    return true;
+  } catch (const std::exception& error) {
+    fail(error.what());
+    return false;
+  }
+
+ private:
+  std::map<const char*, std::shared_ptr<const Pack>> packs_;
+};
+
+// A context plans its graphs as it is made, so a server checks its pack before it listens for work.
+void open_early(const ggml::StandIn& table) try { pack_of(table); } catch (const std::exception& error) {
+  fail(error.what());
+}
+
+}  // namespace
+}  // namespace gramlet
+
+using namespace gramlet;
+
+// ggml's entry point. It may be called several times, and must return the same registry.
+extern "C" [[gnu::visibility("default")]] void* ggml_backend_init() {
+  static void* const registry = [caller = __builtin_return_address(0)]() -> void* {
+    try {
+      const auto new_context = []() -> std::unique_ptr<ggml::Context> {
+        return std::make_unique<PackContext>();
+      };
+      void* made = ggml::make_registry(caller, {open_early, new_context});
+      if (!in_python) std::fputs("gramlet: the plug-in is loaded\n", stderr);  // `gramlet run` looks for this
+      return made;
+    } catch (const std::exception& error) {
+      fail(std::string("this build of llama.cpp cannot serve packs: ") + error.what());
+      return nullptr;
+    }
+  }();
+  return registry;
+}
+
+// For Python: opens a pack ahead of its model. Unless it returns true, gramlet_failure() says why.
+extern "C" [[gnu::visibility("default")]] bool gramlet_open(const char* descriptor) try {
+  in_python = true;
+  open_packs.open(descriptor);
+  return true;
+} catch (const std::exception& error) {
+  last_failure = error.what();
+  return false;
+}
+
+extern "C" [[gnu::visibility("default")]] const char* gramlet_failure() { return last_failure.c_str(); }
