@@ -19,6 +19,7 @@ from gramlet._pack.pack import Pack, inspect, verify
 from gramlet._pack.pack import open_pack as open
 from gramlet._pack.table import Table
 from gramlet._plan.plan import plan
+from gramlet._serving.run import register, run
 from gramlet._training.train import train
 
 __version__ = version("gramlet")
@@ -38,6 +39,8 @@ __all__ = [
     "load_model",
     "open",
     "plan",
+    "register",
+    "run",
     "train",
     "verify",
 ]

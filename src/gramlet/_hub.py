@@ -30,5 +30,5 @@ def is_hub_id(source: str | os.PathLike[str], revision: str | None = None) -> bo
     return (
         isinstance(source, str)
         and HUB_ID.fullmatch(source) is not None
-        and not source.lower().endswith((".safetensors", ".npy"))
+        and not source.lower().endswith((".safetensors", ".npy", ".gguf"))
     )

@@ -34,7 +34,7 @@ def test_a_table_from_plan_to_decompress(cli, tmp_path, rng):
         ("compress none.npy out --bits 5", "bits must be an integer from 1 to 4"),
         ("compress none.npy out --effort most", "effort must be fast, default or best"),
         ("compress none.npy out --threads 0", "threads must be an integer from 1"),
-        ("plan .", "holds no .safetensors or .npy file"),
+        ("plan .", "holds no .safetensors, .npy or .gguf file"),
         ("verify .", "is not a pack"),
     ],
 )

@@ -3,6 +3,8 @@
 import copy
 import os
 import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,11 @@ from gramlet._attach.attached import (
     ATTACHMENT,
     GUARD_FILE,
     GUARD_TENSOR,
-    PACK_FOLDER,
     VERSION,
     attached_tables,
 )
 from gramlet._attach.backbone import Backbone
+from gramlet._attach.gguf import GgufBackbone, check_gguf_match
 from gramlet._attach.matching import check_match
 from gramlet._errors import GramletError
 from gramlet._files import (
@@ -25,10 +27,10 @@ from gramlet._files import (
     write_json,
     write_text,
 )
-from gramlet._pack.manifest import CALIBRATIONS, MANIFEST, dump_manifest
+from gramlet._pack.manifest import CALIBRATIONS, MANIFEST, PACK_FOLDER, dump_manifest
 from gramlet._pack.pack import Pack, open_pack
 from gramlet._progress import Odometer, Progress
-from gramlet._sources.models import is_adapter, located_name, open_model, portable_name, side_files
+from gramlet._sources.models import is_adapter, located_name, portable_name, require_config, side_files
 from gramlet._sources.tensors import INDEX_SUFFIX, Checkpoint
 
 
@@ -47,7 +49,8 @@ def attach(
     The backbone and the pack are linked and the original tables are left out. Only gramlet loads the result.
 
     Args:
-        checkpoint, pack: folders or Hub ids.
+        checkpoint, pack: folders or Hub ids. `checkpoint` may be a GGUF, and `run` then serves
+            `out`/model.gguf.
         out: a new or empty folder. It appears whole or not at all.
         level: 1 links a ladder's first level alone.
         revision: a branch, tag or commit, for a checkpoint on the Hub.
@@ -57,35 +60,59 @@ def attach(
     target = Path(out).resolve()
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise GramletError(f"{out} exists: attach needs a new or empty folder")
-    source, opened = open_model(checkpoint, revision), open_pack(pack, level=level)
+    source, opened = Checkpoint(checkpoint, revision), open_pack(pack, level=level)
+    if source.gguf:
+        _attach_gguf(source, opened, target, trust_pack, progress)
+    else:
+        _attach_safetensors(require_config(source), opened, target, trust_pack, progress)
+    return Path(out)
+
+
+def _attach_gguf(
+    source: Checkpoint, opened: Pack, target: Path, trust_pack: bool, progress: Progress | None
+) -> None:
+    check_gguf_match(source, opened, trust_pack)
+    backbone = GgufBackbone(source, opened)
+    with _drafting(target, backbone.bytes_to_copy) as folder:
+        _place_pack(opened, folder / PACK_FOLDER, _link_or_copy)
+        backbone.place(folder, _link_or_copy, progress)
+
+
+def _attach_safetensors(
+    source: Checkpoint, opened: Pack, target: Path, trust_pack: bool, progress: Progress | None
+) -> None:
     backbone = Backbone(source, opened)
     check_match(source, opened, trust_pack)
     if left := [name for name in attached_tables(source) if name not in opened]:
         raise GramletError(f"{source} keeps {left[0]} in its own pack, and {opened.path} does not have it")
-    require_space(target, backbone.bytes_to_copy)
-
-    with (
-        explain_full_disk(target, "free some space, then run the command again"),
-        replacing(target) as folder,
-    ):
-        _place_pack(opened, folder / PACK_FOLDER)
+    with _drafting(target, backbone.bytes_to_copy) as folder:
+        _place_pack(opened, folder / PACK_FOLDER, _link)
         for file in side_files(source):
             shutil.copyfile(source.store.fetch(file), folder / file)
         weight_map = _place_backbone(backbone, folder, progress)
         index = {"metadata": {"total_size": backbone.bytes}, "weight_map": weight_map}
         write_json(index, folder / f"model{INDEX_SUFFIX}")
         write_json(_attached_config(source, opened, target), folder / "config.json")
-    return Path(out)
 
 
-def _place_pack(pack: Pack, folder: Path) -> None:
+@contextmanager
+def _drafting(target: Path, size: int) -> Iterator[Path]:
+    require_space(target, size)
+    with (
+        explain_full_disk(target, "free some space, then run the command again"),
+        replacing(target) as folder,
+    ):
+        yield folder
+
+
+def _place_pack(pack: Pack, folder: Path, link: Callable[[Path, Path], None]) -> None:
     folder.mkdir(parents=True)
     if pack._level:  # with a manifest of its own, a ladder's first level is a whole pack
         write_text(dump_manifest(pack._manifest).decode(), folder / MANIFEST)
     else:
-        _link(pack.path / MANIFEST, folder / MANIFEST)
+        link(pack.path / MANIFEST, folder / MANIFEST)
     for file in (*pack._manifest.files, *(path.name for path in pack.path.glob(CALIBRATIONS))):
-        _link(pack.path / file, folder / file)
+        link(pack.path / file, folder / file)
 
 
 def _place_backbone(backbone: Backbone, folder: Path, progress: Progress | None) -> dict[str, str]:
@@ -121,3 +148,12 @@ def _link(source: Path, target: Path) -> None:
         os.link(source.resolve(strict=True), target)
     except OSError:
         target.symlink_to(source.resolve(strict=True))
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    """The splits of a GGUF are deleted together, so the result must not depend on any of them."""
+    try:
+        os.link(source.resolve(strict=True), target)
+    except OSError:
+        require_space(target, source.stat().st_size)
+        shutil.copyfile(source, target)

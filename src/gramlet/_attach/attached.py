@@ -9,12 +9,12 @@ pack/
 import fnmatch
 
 from gramlet._errors import GramletError
-from gramlet._pack.manifest import CALIBRATIONS, MANIFEST, read_manifest
+from gramlet._pack.manifest import CALIBRATIONS, MANIFEST, PACK_FOLDER, read_manifest
 from gramlet._pack.pack import Pack, up_to
 from gramlet._sources.config import setting
 from gramlet._sources.tensors import Checkpoint
 
-ATTACHMENT, VERSION, PACK_FOLDER = "ngram_pack", 1, "pack"
+ATTACHMENT, VERSION = "ngram_pack", 1
 # Stock loaders run on a table that is merely absent, but all refuse an index that lists an absent file.
 GUARD_TENSOR, GUARD_FILE = "ngram_pack", "tables-are-in-a-pack--load-with-gramlet.safetensors"
 

@@ -15,6 +15,7 @@ from gramlet._kernels import cpu
 from gramlet._pack import parts
 from gramlet._pack.manifest import TableEntry
 from gramlet._pack.pack import Pack, open_pack
+from gramlet._sources.gguf.types import rounding_error
 from gramlet._sources.hashing import LayerHash
 from gramlet._sources.matrix import Matrix
 from gramlet._sources.sampling import take_sample
@@ -25,6 +26,8 @@ RUN_ROWS = 64  # judged together, so that one foreign shard cannot hide in the a
 # Encoding a slightly different row gives a different error; these bound the ratio, for a run and for all.
 RUN_MARGIN, SAMPLE_MARGIN = 2.0, 1.2
 REQUANTISATION_ERROR = 0.004  # of the rows' energy: E5M2 costs 0.003, and E4M3 0.0007
+# ggml's types lose more on heavy tails than on Gaussian rows. Foreign rows differ by about 2.
+ROUNDING_MARGIN, MAX_ROUNDING = 2.0, 0.5
 
 
 def matching_pack(
@@ -81,10 +84,10 @@ def _why_unreadable(checkpoint: Checkpoint, table: str) -> str | None:
 def _table_fault(checkpoint: Checkpoint, pack: Pack, entry: TableEntry) -> str | None:
     (matrix,) = find_tables(checkpoint, [entry.name])
     return (
-        _shape_fault(entry, (matrix.rows, matrix.width))
-        or (_hash_fault(entry, matrix.hash) if matrix.hash else None)
+        shape_fault(entry, (matrix.rows, matrix.width))
+        or (hash_fault(entry, matrix.hash) if matrix.hash else None)
         or (_config_fault(checkpoint, entry) if entry.origin.multipliers and not matrix.hash else None)
-        or _rows_fault(matrix, pack, entry)
+        or rows_fault(matrix, pack, entry)
     )
 
 
@@ -99,10 +102,10 @@ def _config_fault(checkpoint: Checkpoint, entry: TableEntry) -> str | None:
         rows, width, hashed = family.describe(checkpoint, name, entry.width)
     except GramletError as error:
         return f"the checkpoint describes no such {entry.origin.family} table ({error})"
-    return _shape_fault(entry, (rows, width)) or (_hash_fault(entry, hashed) if hashed else None)
+    return shape_fault(entry, (rows, width)) or (hash_fault(entry, hashed) if hashed else None)
 
 
-def _hash_fault(entry: TableEntry, hashed: LayerHash) -> str | None:
+def hash_fault(entry: TableEntry, hashed: LayerHash) -> str | None:
     for label, ours, theirs in (
         ("head sizes", entry.origin.head_sizes, hashed.head_sizes),
         ("multipliers", entry.origin.multipliers, hashed.multipliers),
@@ -112,13 +115,13 @@ def _hash_fault(entry: TableEntry, hashed: LayerHash) -> str | None:
     return None
 
 
-def _shape_fault(entry: TableEntry, shape: tuple[int, int]) -> str | None:
+def shape_fault(entry: TableEntry, shape: tuple[int, int]) -> str | None:
     if (entry.rows, entry.width) == shape:
         return None
     return f"it is {entry.rows:,} x {entry.width} in the pack and {shape[0]:,} x {shape[1]} in the checkpoint"
 
 
-def _rows_fault(matrix: Matrix, pack: Pack, entry: TableEntry) -> str | None:
+def rows_fault(matrix: Matrix, pack: Pack, entry: TableEntry) -> str | None:
     """The pack must be about as close to the sampled rows as their own encoding is.
 
     The table's overall error would be a poor yardstick: rare tokens and heavy rows differ widely from it.
@@ -136,7 +139,9 @@ def _rows_fault(matrix: Matrix, pack: Pack, entry: TableEntry) -> str | None:
     original = sample.rows.astype(np.float64)
     found = np.add.reduceat(np.square(pack[entry.name].lookup(sample.ids) - original).sum(axis=1), starts)
     energy = np.add.reduceat(np.square(original).sum(axis=1), starts)
-    slack = REQUANTISATION_ERROR * np.maximum(energy, energy.mean())  # FP8 flushes faint rows to zero
+    rounding = rounding_error(matrix.pieces[0].tensor.dtype) + rounding_error(entry.origin.tensors[0].dtype)
+    allowed = REQUANTISATION_ERROR + min(ROUNDING_MARGIN * rounding, MAX_ROUNDING)
+    slack = allowed * np.maximum(energy, energy.mean())  # FP8 flushes faint rows to zero
 
     def describe(rows: str, run: int | slice) -> str:
         for block in np.unique(sample.ids // entry.block_rows).tolist():  # or is the pack damaged?
@@ -148,7 +153,7 @@ def _rows_fault(matrix: Matrix, pack: Pack, entry: TableEntry) -> str | None:
             f"where compression explains {np.sum(expected[run]) / scale:.3g}"
         )
 
-    if not found.sum() <= SAMPLE_MARGIN * expected.sum() + REQUANTISATION_ERROR * energy.sum():
+    if not found.sum() <= SAMPLE_MARGIN * expected.sum() + allowed * energy.sum():
         return describe(f"{len(sample.ids):,} sampled rows", slice(None))
     for run in np.flatnonzero(found > RUN_MARGIN * expected + slack):
         ids = runs[run][0]

@@ -8,7 +8,19 @@ from typing import Annotated
 import typer
 
 import gramlet
-from gramlet._cli import attach, calibrate, compress, decompress, demo, evaluate, inspect, plan, train, verify
+from gramlet._cli import (
+    attach,
+    calibrate,
+    compress,
+    decompress,
+    demo,
+    evaluate,
+    inspect,
+    plan,
+    run,
+    train,
+    verify,
+)
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -20,13 +32,15 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "verify": verify.verify,
     "decompress": decompress.decompress,
     "attach": attach.attach,
+    "run": run.run,
     "calibrate": calibrate.calibrate,
     "train": train.train,
     "eval": evaluate.evaluate,
     "demo": demo.demo,
 }
 for name, command in COMMANDS.items():
-    app.command(name)(command)
+    # The options after the program that `run` is given are that program's.
+    app.command(name, context_settings={"allow_interspersed_args": command is not run.run})(command)
 
 
 def _show_version(wanted: bool) -> None:

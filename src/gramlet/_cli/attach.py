@@ -1,5 +1,6 @@
 """`gramlet attach`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -8,10 +9,11 @@ from typer import Argument, Option
 import gramlet
 from gramlet._cli.display import meter
 from gramlet._cli.options import FirstLevel, PackPath, Revision
+from gramlet._sources.gguf.splits import ATTACHED_MODEL
 
 
 def attach(
-    checkpoint: Annotated[str, Argument(help="A checkpoint folder, or its Hub id.")],
+    checkpoint: Annotated[str, Argument(help="A checkpoint folder or a .gguf file, here or on the Hub.")],
     pack: PackPath,
     out: Annotated[Path, Argument(help="A new or empty folder.")],
     level: FirstLevel = None,
@@ -25,4 +27,7 @@ def attach(
         gramlet.attach(
             checkpoint, pack, out, level=level, revision=revision, trust_pack=trust_pack, progress=progress
         )
-    print(f"Attached. Load it with gramlet.load_model({str(out)!r})")
+    if (model := out / ATTACHED_MODEL).exists():
+        print(f"Attached. Serve it with: gramlet run llama-server -m {shlex.quote(str(model))}")
+    else:
+        print(f"Attached. Load it with gramlet.load_model({str(out)!r})")

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console
@@ -12,6 +13,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 
 from gramlet._kernels.cpu import isa
+from gramlet._sources.gguf.types import rounding_error
 
 LOG_SECONDS = 30  # between progress lines when the output is not a terminal
 PIPE_COLUMNS = 200
@@ -90,3 +92,12 @@ def shape_cells(table: dict[str, Any]) -> tuple[str, str, str]:
 
 def describe_kernels(threads: int) -> str:
     return f"{isa()} kernels on {threads} thread{'s' * (threads > 1)}"
+
+
+def print_source_error(tables: list[dict[str, Any]]) -> None:
+    for dtype in sorted({table["source_dtype"] for table in tables}):
+        if error := rounding_error(dtype):
+            print(
+                f"Errors are against the source. Its own rounding to {dtype} adds about "
+                f"{np.format_float_positional(error)}, which a pack of the original checkpoint avoids."
+            )

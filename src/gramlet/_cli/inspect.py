@@ -3,7 +3,7 @@
 import json
 
 import gramlet
-from gramlet._cli.display import print_table, shape_cells
+from gramlet._cli.display import print_source_error, print_table, shape_cells
 from gramlet._cli.options import AsJson, FirstLevel, PackPath, Revision
 from gramlet._files import format_bytes
 
@@ -35,3 +35,4 @@ def inspect(
     print(f"From {source}: {format_bytes(before)} to {format_bytes(after)}, {before / after:.1f}x smaller.")
     if (first := sum(table["first_level_bytes"] for table in report["tables"])) < after:
         print(f"Level 1 alone is {format_bytes(first)}, {before / first:.1f}x smaller.")
+    print_source_error(report["tables"])

@@ -4,7 +4,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-Source = Annotated[str, Argument(help="A checkpoint folder, a .safetensors or .npy file, or a Hub id.")]
+Source = Annotated[
+    str,
+    Argument(help="A checkpoint folder, a .safetensors, .npy or .gguf file, a Hub id, or HUB_ID/FILE.gguf."),
+]
 PackPath = Annotated[str, Argument(help="A pack's folder, or its Hub id.")]
 Tensors = Annotated[list[str] | None, Option(help="Take this matrix, not the recognised tables. Repeatable.")]
 Threads = Annotated[int | None, Option(help="By default, one for each core.")]

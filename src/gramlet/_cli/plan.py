@@ -6,7 +6,14 @@ from typing import Annotated, Any
 from typer import Option
 
 import gramlet
-from gramlet._cli.display import describe_kernels, format_duration, meter, print_table, shape_cells
+from gramlet._cli.display import (
+    describe_kernels,
+    format_duration,
+    meter,
+    print_source_error,
+    print_table,
+    shape_cells,
+)
 from gramlet._cli.options import AsJson, Revision, Source, Tensors, Threads
 from gramlet._files import format_bytes
 from gramlet._plan.fit import GPU_SHARE, HOST_SHARE
@@ -71,9 +78,42 @@ def plan(
             for row in report["formats"]
         ),
     )
+    print_source_error(report["tables"])
+    _print_ggml_types(report)
     _print_premises(report["tables"])
+    if report["llama_cpp"]:
+        print("\nTo serve a pack from llama.cpp:", *report["llama_cpp"], sep="\n  ")
     if "fit" in report:
         _print_fit(report["fit"])
+
+
+def _print_ggml_types(report: dict[str, Any]) -> None:
+    widths = " and ".join(map(str, sorted({table["width"] for table in report["tables"]})))
+    if not report["ggml_types"]:
+        print(f"\nNone of ggml's types under 8 bits fits rows of {widths}.")
+        return
+    print(
+        f"\nggml's types that fit rows of {widths}. An error with ~ is that of Gaussian rows, not of these."
+    )
+    packs = [row for row in report["formats"] if row["codec"] == "cp" and row["effort"] == "default"]
+
+    def smallest_as_good(error: float | None) -> str:
+        good = [row for row in packs if None not in (error, row["error"]) and row["error"] <= error]
+        return f"--bits {good[0]['bits']}, {format_bytes(good[0]['bytes'])}" if good else ""
+
+    print_table(
+        ("type", "bits", "size", "error", "smallest pack with no more error"),
+        (
+            (
+                row["type"],
+                f"{row['bits']:.2f}",
+                format_bytes(row["bytes"]),
+                "unknown" if row["error"] is None else "~" * (not row["measured"]) + f"{row['error']:.4f}",
+                smallest_as_good(row["error"]),
+            )
+            for row in report["ggml_types"]
+        ),
+    )
 
 
 def _print_premises(tables: list[dict[str, Any]]) -> None:

@@ -1,14 +1,16 @@
-"""A pack back to safetensors, with the source's own names, types and scales."""
+"""A pack back to safetensors, with the source's own names, types and scales; or to a GGUF."""
 
 import json
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 
 from gramlet._arguments import Location
+from gramlet._compress.to_gguf import pack_to_gguf
 from gramlet._errors import GramletError
 from gramlet._files import (
     Layout,
@@ -20,10 +22,12 @@ from gramlet._files import (
     write_at,
 )
 from gramlet._pack.manifest import SourceScale, SourceTensor, TableEntry
-from gramlet._pack.pack import open_pack
+from gramlet._pack.pack import Pack, open_pack
 from gramlet._pack.table import Table
 from gramlet._progress import Odometer, Progress
-from gramlet._sources.tensors import DTYPES, INDEX_SUFFIX
+from gramlet._sources.gguf.attached import own_pack
+from gramlet._sources.gguf.splits import ATTACHED_MODEL, is_gguf
+from gramlet._sources.tensors import DTYPES, FP8, INDEX_SUFFIX, Checkpoint
 
 
 def decompress(
@@ -31,6 +35,7 @@ def decompress(
     out: Location,
     *,
     level: int | None = None,
+    dtype: str | None = None,
     threads: int | None = None,
     revision: str | None = None,
     overwrite: bool = False,
@@ -39,10 +44,33 @@ def decompress(
     """Write a pack's tables as the source stored them, for a loader that knows nothing of gramlet.
 
     `out` is one .safetensors file, or else a folder that gets a file for each table and an index.
+    A .gguf file is for llama.cpp, and has the table as `dtype`, by default Q8_0. `pack` may then be an
+    attached GGUF, to write the whole model.
     `level` is how many of a ladder's levels to read; by default, all.
     `revision` is a branch, tag or commit, for a Hub id.
     """
-    opened, target = open_pack(pack, threads, level=1 if level == 1 else None, revision=revision), Path(out)
+    target, tiers = Path(out), 1 if level == 1 else None
+    model = Checkpoint(pack, revision) if is_gguf(pack) or Path(pack, ATTACHED_MODEL).is_file() else None
+    opened = (
+        own_pack(model, threads, tiers) if model else open_pack(pack, threads, level=tiers, revision=revision)
+    )
+    if is_gguf(target):
+        _require_new(target, overwrite)
+        pack_to_gguf(opened, model, target, dtype, level, progress)
+    elif dtype:
+        raise GramletError("dtype applies to a .gguf file: safetensors are written as the source stored them")
+    else:
+        _pack_to_safetensors(opened, target, level, overwrite, progress)
+
+
+def _require_new(path: Path, overwrite: bool) -> None:
+    if path.exists() and not overwrite:
+        raise GramletError(f"{path} exists: pass --overwrite to replace it")
+
+
+def _pack_to_safetensors(
+    opened: Pack, target: Path, level: int | None, overwrite: bool, progress: Progress | None
+) -> None:
     entries = opened._manifest.tables
     groups: dict[str, Sequence[TableEntry]] = {target.name: entries}
     folder = target.parent
@@ -57,8 +85,7 @@ def decompress(
     layouts = {file: _layout(group) for file, group in groups.items()}
     index = [f"model{INDEX_SUFFIX}"] if folder is target else []
     for file in (*groups, *index):
-        if (folder / file).exists() and not overwrite:
-            raise GramletError(f"{folder / file} exists: pass --overwrite to replace it")
+        _require_new(folder / file, overwrite)
     require_space(target, sum(layout.size for layout in layouts.values()))
 
     advance = Odometer(sum(entry.rows for entry in entries), progress)
@@ -75,10 +102,20 @@ def decompress(
                 _write_table(opened[entry.name], level, draft, layouts[file], advance)
 
 
+def _as_safetensors(entry: TableEntry) -> list[SourceTensor]:
+    """A GGUF may have types that safetensors lacks, and scales that other loaders would not apply."""
+    return [
+        tensor
+        if tensor.dtype in DTYPES and (tensor.dtype in FP8) == bool(tensor.scale)
+        else replace(tensor, dtype="F32", scale=None)
+        for tensor in entry.origin.tensors
+    ]
+
+
 def _layout(entries: Sequence[TableEntry]) -> Layout:
     specs = {}
     for entry in entries:
-        for tensor in entry.origin.tensors:
+        for tensor in _as_safetensors(entry):
             specs[tensor.name] = TensorSpec(
                 tensor.dtype, (tensor.rows, entry.width), DTYPES[tensor.dtype].itemsize
             )
@@ -92,7 +129,7 @@ def _write_table(
 ) -> None:
     entry = table._entry
     first = 0  # the table's id of this tensor's row 0
-    for tensor in entry.origin.tensors:
+    for tensor in _as_safetensors(entry):
         scale = tensor.scale
         height = scale.block[0] if scale and scale.single is None else 1
         step = max(1, entry.block_rows // height) * height

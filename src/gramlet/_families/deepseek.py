@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from gramlet._errors import GramletError
+from gramlet._families import gguf
 from gramlet._families.family import Described, Engines, Family
 from gramlet._sources.config import Config, integer, integers, setting
 from gramlet._sources.hashing import LayerHash, multiplier_bound, prime_head_sizes
@@ -12,6 +13,7 @@ from gramlet._sources.matrix import Matrix, read_piece
 from gramlet._sources.tensors import Checkpoint
 
 TABLE = re.compile(r"(?:.*\.)?layers\.(\d+)\.engram\.embed\.weight")
+ARCHITECTURE, GGUF_TABLE = "deepseek41", re.compile(r"blk\.(\d{1,9})\.engram_embd\.weight")
 SCALE_BLOCK = (1, 32)  # the config's weight_block_size describes the projections, not the tables
 SEED_PER_LAYER = 10007
 
@@ -52,6 +54,16 @@ def describe(checkpoint: Checkpoint, table: re.Match[str], width: int) -> Descri
     return Described(sum(hashed.head_sizes), integer(checkpoint.config, "engram_head_dim", width), hashed)
 
 
+def describe_gguf(model: Checkpoint) -> dict[str, Described]:
+    """llama.cpp joins the tables in one tensor. Earlier GGUFs have one for each, under these names."""
+    apart = {int(match[1]): name for name in model.names if (match := GGUF_TABLE.fullmatch(name))}
+    if apart:
+        tensors = [read_piece(model, name).tensor for _, name in sorted(apart.items())]
+        return {tensor.name: Described(tensor.shape[0], tensor.shape[1]) for tensor in tensors}
+    tables = gguf.hashed_tables(model) if gguf.architecture(model) == ARCHITECTURE else {}
+    return {f"blk.{layer}.engram_embd.weight": table for layer, table in tables.items()}
+
+
 FAMILY: Family = Family(
     "deepseek",
     TABLE,
@@ -62,3 +74,4 @@ FAMILY: Family = Family(
         {"cuda": (), "pinned": ("--engram-config", '{"placement": "cpu"}')}, vllm_splits_by_head=True
     ),
 )
+GGUF = gguf.GgufFamily(FAMILY.name, describe_gguf)

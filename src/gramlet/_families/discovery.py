@@ -4,12 +4,14 @@ import difflib
 from collections.abc import Sequence
 
 from gramlet._errors import GramletError
-from gramlet._families import deepseek, longcat, qwen, xgram
+from gramlet._families import deepseek, gemma, longcat, qwen, xgram
 from gramlet._families.family import Family
+from gramlet._families.gguf import GgufFamily
 from gramlet._sources.matrix import Matrix, read_piece
-from gramlet._sources.tensors import FLOATS, FP8, Checkpoint, Tensor
+from gramlet._sources.tensors import FLOATS, FP8, READABLE, Checkpoint, Tensor
 
 FAMILIES = (deepseek.FAMILY, qwen.FAMILY, longcat.FAMILY, xgram.FAMILY)
+GGUF_FAMILIES = (deepseek.GGUF, qwen.GGUF, gemma.GGUF)  # those that llama.cpp runs
 CANDIDATES_SHOWN = 8
 
 
@@ -30,7 +32,8 @@ def find_tables(checkpoint: Checkpoint, names: Sequence[str] = ()) -> list[Matri
 
 
 def family_tables(checkpoint: Checkpoint) -> list[Matrix]:
-    return [table for family in FAMILIES for table in family.find_tables(checkpoint)]
+    families = GGUF_FAMILIES if checkpoint.gguf else FAMILIES
+    return [table for family in families for table in family.find_tables(checkpoint)]
 
 
 def family_of(table: str) -> Family | None:
@@ -39,7 +42,12 @@ def family_of(table: str) -> Family | None:
 
 
 def _named(checkpoint: Checkpoint, name: str) -> Matrix:
-    if family := family_of(name):
+    family: Family | GgufFamily | None
+    if checkpoint.gguf:
+        family = next((family for family in GGUF_FAMILIES if name in family.describe(checkpoint)), None)
+    else:
+        family = family_of(name)
+    if family:
         for table in family.find_tables(checkpoint):
             if table.name == name:
                 return table
@@ -51,14 +59,14 @@ def _named(checkpoint: Checkpoint, name: str) -> Matrix:
 
 
 def _matrices(checkpoint: Checkpoint) -> list[Tensor]:
-    """Every float matrix at hand but the scales, tallest first."""
+    """Every readable matrix at hand but the scales, tallest first."""
     present = set(checkpoint.store.files)
     tensors = [checkpoint.tensor(name) for name, file in checkpoint.names.items() if file in present]
     matrices = [
         tensor
         for tensor in tensors
         if len(tensor.shape) == 2
-        and tensor.dtype in FLOATS | FP8
+        and tensor.dtype in READABLE
         and not tensor.name.endswith(("scale", "scale_inv"))
     ]
     return sorted(matrices, key=lambda tensor: -tensor.shape[0])

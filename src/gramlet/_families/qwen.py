@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 
 from gramlet._errors import GramletError
+from gramlet._families import gguf
 from gramlet._families.family import Described, Engines, Family
 from gramlet._sources.config import Config, integer, integers, setting
 from gramlet._sources.hashing import LayerHash, multiplier_bound, prime_head_sizes
@@ -12,6 +13,7 @@ from gramlet._sources.tensors import Checkpoint
 
 TABLE = re.compile(r"(.*\.ple_embedding)\.ngram_embedding\.(?:shard_(\d+)\.)?weight")
 HASH_TENSORS = ("layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets")
+ARCHITECTURE = "qwen4exp"  # in a GGUF
 GOLDEN_GAMMA = 0x9E3779B97F4A7C15
 SEED_PER_LAYER = 10007
 
@@ -116,6 +118,13 @@ def describe(checkpoint: Checkpoint, table: re.Match[str], width: int) -> Descri
     return Described(padded_rows(config, hashed), joined_width // heads, hashed)
 
 
+def describe_gguf(model: Checkpoint) -> dict[str, Described]:
+    tables = gguf.hashed_tables(model) if gguf.architecture(model) == ARCHITECTURE else {}
+    if len(tables) > 1:
+        raise GramletError(f"{model} has {len(tables)} memory layers, and llama.cpp runs Qwen with one")
+    return dict(zip([gguf.TABLE], tables.values(), strict=False))
+
+
 FAMILY: Family = Family(
     "qwen",
     TABLE,
@@ -127,3 +136,4 @@ FAMILY: Family = Family(
         vllm_splits_by_head=False,
     ),
 )
+GGUF = gguf.GgufFamily(FAMILY.name, describe_gguf)

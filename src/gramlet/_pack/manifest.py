@@ -15,13 +15,16 @@ from gramlet._schema import Between, Matching, convert
 
 FORMAT, VERSION = "gramlet-pack", 1
 MANIFEST = "manifest.json"
+PACK_FOLDER = "pack"  # in an attached model
 CALIBRATIONS = "calibration-*.safetensors"  # one for each model that the pack was calibrated with
 STAGING = "unfinished"  # the subfolder in which a pack is built
 MAX_MANIFEST_BYTES = 2**28
 MAX_ROWS = 2**40
 
 Rows = Annotated[int, Between(1, MAX_ROWS)]
-StoredType = Annotated[str, Matching("F64|F32|F16|BF16|F8_E4M3|F8_E5M2|F8_E8M0")]
+FLOAT_TYPES = "F64|F32|F16|BF16|F8_E4M3|F8_E5M2|F8_E8M0"
+FloatType = Annotated[str, Matching(FLOAT_TYPES)]
+StoredType = Annotated[str, Matching(rf"{FLOAT_TYPES}|[IT]?Q\d_[0-9A-Z]+|MXFP4|NVFP4")]  # ggml's too
 FileName = Annotated[str, Matching(r"[\w-][\w.-]*\.safetensors")]  # never a path
 
 
@@ -44,7 +47,7 @@ class MeansFile:
 @dataclass(frozen=True)
 class SourceScale:
     name: str
-    dtype: StoredType
+    dtype: FloatType
     shape: tuple[int, ...]
     block: tuple[Rows, Rows]
     single: float | None

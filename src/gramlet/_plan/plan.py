@@ -14,8 +14,10 @@ from gramlet._compress.centring import choose_means
 from gramlet._compress.compress import record_bytes, source_tables
 from gramlet._kernels import cpu
 from gramlet._plan.fit import Size, backbone_bytes, describe_machine, fit
+from gramlet._plan.ggml import ggml_types
 from gramlet._plan.premise import examine
 from gramlet._plan.recipe import Recipe
+from gramlet._sources.gguf.types import rounding_error
 from gramlet._sources.matrix import Matrix
 from gramlet._sources.sampling import Sample, take_sample
 from gramlet._sources.tensors import Checkpoint
@@ -53,7 +55,7 @@ def plan(
     checkpoint = Checkpoint(source, revision)
     matrices = source_tables(checkpoint, tensor)
     backbone = backbone_bytes(checkpoint, matrices) if machine else 0  # may refuse, so before the sampling
-    tables, totals = [], np.zeros((len(FORMATS), 4))
+    tables, trial_rows, totals = [], [], np.zeros((len(FORMATS), 4))
     for matrix in matrices:
         sample = take_sample(matrix)
         means = choose_means(matrix, sample)
@@ -65,6 +67,7 @@ def plan(
                 "rows": matrix.rows,
                 "width": matrix.width,
                 "source_dtype": matrix.pieces[0].tensor.dtype,
+                "source_error": rounding_error(matrix.pieces[0].tensor.dtype),
                 "source_bytes": matrix.stored_bytes,
                 "means": len(means.starts) if means else 0,
                 "zero_rows": float(1 - sample.rows.any(axis=1).mean()),
@@ -72,6 +75,7 @@ def plan(
             }
         )
         count = max(TRIAL_VALUES // len(matrices) // matrix.width, ROWS_PER_THREAD * threads)
+        trial_rows.append(sample.rows[:: max(1, len(sample.ids) // count)].copy())
         totals += [_trial(matrix, sample, means, count, format, threads) for format in FORMATS]
     formats = [
         {
@@ -86,6 +90,8 @@ def plan(
         }
         for format, (size, seconds, error, energy) in zip(FORMATS, totals.tolist(), strict=True)
     ]
+    named = [matrix.name for matrix in matrices if tensor]
+    recipe = Recipe(checkpoint, matrices, named, revision, machine.gpus if machine else 1)
     report: dict[str, Any] = {
         "source": checkpoint.store.location,
         "revision": checkpoint.store.revision,
@@ -94,10 +100,10 @@ def plan(
         "threads": threads,
         "tables": tables,
         "formats": formats,
+        "ggml_types": ggml_types(matrices, trial_rows),
+        "llama_cpp": recipe.llama_cpp(),
     }
     if machine:
-        named = [matrix.name for matrix in matrices if tensor]
-        recipe = Recipe(checkpoint, matrices, named, revision, machine.gpus)
         report["fit"] = fit(machine, backbone, formats, report["source_bytes"], recipe)
     return report
 

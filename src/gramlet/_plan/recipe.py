@@ -5,8 +5,9 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from gramlet._families.discovery import family_of
+from gramlet._families.discovery import GGUF_FAMILIES, family_of
 from gramlet._sources.config import DECODER_TYPE
+from gramlet._sources.gguf.splits import ATTACHED_MODEL, TABLE
 from gramlet._sources.matrix import Matrix
 from gramlet._sources.tensors import Checkpoint
 
@@ -34,6 +35,12 @@ class Recipe:
         is_release = checkpoint.config and checkpoint.config.get("model_type") != DECODER_TYPE
         self.engines = family.engines if family and is_release and not tensors else None
         self.note = None
+        self._is_gguf = checkpoint.gguf is not None
+        self._in_llama_cpp = (
+            not tensors
+            and any(family.name == matrices[0].family for family in GGUF_FAMILIES)
+            and (TABLE in checkpoint.names if self._is_gguf else is_release)
+        )
         if (
             self.engines
             and self.engines.vllm_splits_by_head
@@ -43,12 +50,24 @@ class Recipe:
                 f"vLLM cannot split {heads} hash heads among {gpus} GPUs, and only vLLM serves GateRQ."
             )
 
+    def llama_cpp(self, *size: str) -> list[str]:
+        """Empty where llama.cpp cannot serve the tables."""
+        gguf = (self._source, *self._revision) if self._is_gguf else ("MODEL.gguf",)
+        steps = [
+            ("gramlet", "compress", self._source, "pack", *size, *self._revision),
+            ("gramlet", "attach", *gguf, "pack", "attached"),
+            ("gramlet", "run", "llama-server", "-m", f"attached/{ATTACHED_MODEL}"),
+        ]
+        return [shlex.join(step) for step in steps if self._in_llama_cpp]
+
     def commands(self, row: dict[str, Any], placement: str, fits_host: bool) -> list[str]:
         """Empty for a ladder that no engine can serve. With `fits_host`, the whole pack could be pinned."""
         is_ladder = row["codec"] == "ladder"
         if is_ladder and self.note:
             return []
         size = "--ladder" if is_ladder else "--bits", str(row["bits"])
+        if self._is_gguf and self._in_llama_cpp:  # which keeps its table in host memory
+            return self.llama_cpp(*size) if placement != "cuda" else []
         steps: list[tuple[str, ...]] = [
             ("gramlet", "compress", self._source, "pack", *size, *self._tensors, *self._revision)
         ]

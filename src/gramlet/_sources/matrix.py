@@ -9,7 +9,7 @@ import numpy as np
 from gramlet._errors import GramletError
 from gramlet._sources.hashing import LayerHash
 from gramlet._sources.scales import SCALE_SUFFIXES, Block, Scale, read_scale
-from gramlet._sources.tensors import FLOATS, FP8, Checkpoint, Tensor
+from gramlet._sources.tensors import FLOATS, FP8, READABLE, Checkpoint, Tensor
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,13 @@ class Piece:
         return self.tensor.shape[0]
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        stored = self.tensor.read(start, stop)
         with np.errstate(over="ignore", invalid="ignore"):  # reported below, with the row
-            if self.scale is None:
-                rows = stored.astype(np.float32, copy=False)
-            else:
+            stored = self.tensor.read(start, stop)
+            if self.tensor.dtype in FP8:
                 rows = _fp8_values(self.tensor.dtype)[stored.view(np.uint8)]
+            else:
+                rows = stored.astype(np.float32, copy=self.scale is not None)
+            if self.scale:
                 self.scale.apply(rows, start)
         if not np.isfinite(rows).all():
             row, column = np.argwhere(~np.isfinite(rows))[0]
@@ -56,14 +57,16 @@ def read_piece(
     tensor = checkpoint.tensor(name)
     if len(tensor.shape) != 2:
         raise GramletError(f"{tensor} is not a matrix")
-    if tensor.dtype not in FLOATS | FP8:
-        raise GramletError(f"{tensor} cannot be read: the types are {', '.join(FLOATS | FP8)}")
+    if tensor.dtype not in (readable := READABLE if checkpoint.gguf else FLOATS | FP8):
+        raise GramletError(f"{tensor} cannot be read: the types are {', '.join(readable)}")
     wanted = [f"{name.removesuffix('weight')}{suffix}" for suffix in SCALE_SUFFIXES]
     if name.rpartition(".")[2] != "weight":
         wanted = [f"{name}_scale", f"{name}_scale_inv", f"{name}.scale"]
     if shared_scale and shared_scale not in wanted:
         wanted.append(shared_scale)
     found = [scale for scale in wanted if scale in checkpoint.names]
+    if checkpoint.gguf:  # llama.cpp applies a scale if there is one, whatever the tensor's type
+        return Piece(tensor, read_scale(tensor, checkpoint.tensor(found[0]), {}, None) if found else None)
     if tensor.dtype in FLOATS:
         for scale in map(checkpoint.tensor, found):
             if read_scale(tensor, scale, checkpoint.config, block).single != 1:

@@ -13,7 +13,12 @@ SIDE_FILES = (".json", ".txt", ".model", ".tiktoken", ".jinja", ".py", ".md")
 
 
 def open_model(checkpoint: Location, revision: str | None = None) -> Checkpoint:
-    opened = Checkpoint(checkpoint, revision)
+    return require_config(Checkpoint(checkpoint, revision))
+
+
+def require_config(opened: Checkpoint) -> Checkpoint:
+    if opened.gguf:
+        raise GramletError(f"{opened} is a GGUF, which only llama.cpp runs: see `gramlet run`")
     if not opened.config:
         raise GramletError(f"{opened} has no config.json: a model is a checkpoint folder or a Hub id")
     return opened

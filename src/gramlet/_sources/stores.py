@@ -35,7 +35,8 @@ class LocalStore:
     def __init__(self, path: Path) -> None:
         self.location = path.resolve().name  # packs get shared, so not the whole path
         self.folder = path if path.is_dir() else path.parent
-        self.files = sorted(entry.name for entry in path.iterdir()) if path.is_dir() else [path.name]
+        has_company = path.is_dir() or path.suffix.lower() == ".gguf"  # which may be one of several splits
+        self.files = sorted(entry.name for entry in self.folder.iterdir()) if has_company else [path.name]
 
     def size(self, file: str) -> int:
         return (self.folder / file).stat().st_size

@@ -3,6 +3,7 @@
 import io
 import math
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePosixPath
@@ -15,6 +16,9 @@ import numpy as np
 from gramlet._errors import GramletError
 from gramlet._files import json_object
 from gramlet._sources.config import Config
+from gramlet._sources.gguf import splits
+from gramlet._sources.gguf.header import Header
+from gramlet._sources.gguf.types import BLOCK_TYPES, decode
 from gramlet._sources.stores import Store, open_store
 
 INDEX_SUFFIX = ".safetensors.index.json"
@@ -32,6 +36,7 @@ FP8: dict[str, np.dtype[Any]] = {
     "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
 }
 DTYPES = FLOATS | FP8 | {"F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu), "I64": np.dtype("<i8")}
+READABLE = (*FLOATS, *FP8, *BLOCK_TYPES)  # as a table's rows
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ class Tensor:
     store: Store
     file: str
     name: str
-    dtype: str  # as safetensors spells it
+    dtype: str  # as safetensors spells it, or ggml for its own types
     shape: tuple[int, ...]
     offset: int  # of its first byte in the file
     size: int  # bytes
@@ -48,8 +53,12 @@ class Tensor:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Entries start..stop of the first axis, as [stop - start, the other axes flattened]."""
-        dtype = DTYPES[self.dtype].newbyteorder(">") if self.big_endian else DTYPES[self.dtype]
         width = math.prod(self.shape[1:])
+        if kind := BLOCK_TYPES.get(self.dtype):
+            size = kind.row_bytes(width)
+            blocks = self.store.read(self.file, self.offset + start * size, (stop - start) * size)
+            return decode(np.frombuffer(blocks, np.uint8).reshape(stop - start, size), self.dtype)
+        dtype = DTYPES[self.dtype].newbyteorder(">") if self.big_endian else DTYPES[self.dtype]
 
         def values(first: int, count: int) -> np.ndarray:
             data = self.store.read(self.file, self.offset + first * dtype.itemsize, count * dtype.itemsize)
@@ -69,20 +78,29 @@ class Tensor:
 
 
 class Checkpoint:
-    """A folder, a lone .safetensors or .npy file, or a Hub repository."""
+    """A folder, a lone .safetensors, .npy or .gguf file, or a Hub repository or a GGUF in one."""
 
     def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
-        self.store = open_store(source, revision)
+        place, gguf_file = splits.named_file(source)
+        self.store = open_store(place, revision)
         self._label = str(source)
         self._headers: dict[str, dict[str, Tensor]] = {}
-        self.names: dict[str, str] = self._locate_tensors()  # tensor -> file
+        self.splits: dict[str, Header | None] = {}  # of a GGUF, by file
+        self.names: dict[str, str] = (  # tensor -> file
+            self._locate_in_gguf(gguf_file) if gguf_file else self._locate_tensors()
+        )
 
     def __str__(self) -> str:
         return self._label
 
     @cached_property
     def config(self) -> Config:
-        return self.read_json("config.json") if "config.json" in self.store.files else {}
+        return self.read_json("config.json") if "config.json" in self.store.files and not self.gguf else {}
+
+    @property
+    def gguf(self) -> Header | None:
+        """Of a GGUF's first file, which has the model's keys."""
+        return next(iter(self.splits.values()), None)
 
     def tensor(self, name: str) -> Tensor:
         file = self.names[name]
@@ -112,10 +130,26 @@ class Checkpoint:
             return weight_map
         weights = [file for file in files if file.lower().endswith(".safetensors")]
         weights = weights or [file for file in files if file.lower().endswith(".npy")]
-        if not weights:
-            raise GramletError(f"{self} holds no .safetensors or .npy file; other formats are not read")
+        if weights:
+            return self._tensors_in(weights)
+        if model := splits.only_model(self.store.files, self):
+            return self._locate_in_gguf(model)
+        raise GramletError(f"{self} holds no .safetensors, .npy or .gguf file; other formats are not read")
+
+    def _locate_in_gguf(self, file: str) -> dict[str, str]:
+        self.splits = splits.read_splits(self.store, file)
+        for name, split in self.splits.items():
+            self._headers[name] = {
+                entry.name: Tensor(
+                    self.store, name, entry.name, entry.dtype, entry.shape, entry.offset, entry.size
+                )
+                for entry in (split.entries if split else ())
+            }
+        return self._tensors_in(self.splits)
+
+    def _tensors_in(self, files: Iterable[str]) -> dict[str, str]:
         names: dict[str, str] = {}
-        for file in weights:
+        for file in files:
             for name in self.header(file):
                 if names.setdefault(name, file) != file:
                     raise GramletError(f"{name} is in both {names[name]} and {file}, and no index chooses")

@@ -1,0 +1,23 @@
+"""`gramlet run`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+import gramlet
+
+
+def run(
+    command: Annotated[
+        list[str], Argument(metavar="COMMAND [ARG]...", help="Such as: llama-server -m attached/model.gguf")
+    ],
+    placement: Annotated[str, Option(help="disk maps the pack; ram holds it all in memory.")] = "disk",
+    level: Annotated[
+        int | None, Option(help="How many of a ladder's levels to read.  [default: all]")
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Prepare and check, then print the command line instead.")
+    ] = False,
+) -> None:
+    """Run one of llama.cpp's programs, or Python, so that it can open models on packs."""
+    print(gramlet.run(command, placement=placement, level=level, dry_run=dry_run))

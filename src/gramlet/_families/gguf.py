@@ -1,0 +1,95 @@
+"""What the families share in a GGUF: one tensor that holds their tables end to end, and keys for the hash."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from gramlet._arguments import whole_number, whole_numbers
+from gramlet._errors import GramletError
+from gramlet._families.family import Described
+from gramlet._sources.gguf.splits import TABLE
+from gramlet._sources.hashing import MAX_HEADS, LayerHash
+from gramlet._sources.matrix import Matrix, Piece, read_piece
+from gramlet._sources.tensors import Checkpoint
+
+
+@dataclass(frozen=True)
+class GgufFamily:
+    name: str  # as packs record it
+    # The tables that a GGUF should hold, in order, with their fewest rows; none if its family is another.
+    describe: Callable[[Checkpoint], dict[str, Described]]
+
+    def find_tables(self, model: Checkpoint) -> list[Matrix]:
+        tables, matrices, first = self.describe(model), [], 0
+        for name, table in tables.items():
+            if name in model.names:
+                piece = read_piece(model, name)
+            elif TABLE in model.names:
+                piece = _rows_of(read_piece(model, TABLE), name, first, table.rows)
+            else:
+                raise GramletError(
+                    f"{model} lacks its table, {TABLE}: name a GGUF that has it, or the original checkpoint"
+                )
+            if piece.rows < table.rows or piece.tensor.shape[1] != table.width:
+                raise GramletError(
+                    f"the keys of {model} ask for {table.rows:,} x {table.width:,}, not {piece.tensor}"
+                )
+            matrices.append(Matrix(name, (piece,), self.name, table.hash))
+            first += table.rows
+        return matrices
+
+
+def _rows_of(joined: Piece, name: str, first: int, count: int) -> Piece:
+    tensor = joined.tensor
+    if first + count > joined.rows:
+        raise GramletError(f"{tensor} is too short for its hash, which reaches {first + count:,} rows")
+    row_bytes = tensor.size // joined.rows
+    offset, shape = tensor.offset + first * row_bytes, (count, tensor.shape[1])
+    return replace(
+        joined, tensor=replace(tensor, name=name, shape=shape, offset=offset, size=count * row_bytes)
+    )
+
+
+def architecture(model: Checkpoint) -> str:
+    return str(model.gguf.get("general.architecture")) if model.gguf else ""
+
+
+def key(model: Checkpoint, name: str) -> object:
+    """One of the architecture's own keys, or None."""
+    return model.gguf.get(f"{architecture(model)}.{name}") if model.gguf else None
+
+
+def integer(model: Checkpoint, name: str, least: int = 1) -> int:
+    return whole_number(key(model, name), f"{architecture(model)}.{name} in {model}", least)
+
+
+def hashed_tables(model: Checkpoint) -> dict[int, Described]:
+    """By layer, from the `ple` keys, which list the constants of one layer after another."""
+    if not key(model, "ple.layers"):
+        return {}
+    layers, multipliers, sizes, offsets = (
+        whole_numbers(key(model, f"ple.{name}"), f"{architecture(model)}.ple.{name} in {model}", least)
+        for name, least in (
+            ("layers", 0),
+            ("layer_multipliers", 0),
+            ("head_vocab_sizes", 1),
+            ("head_offsets", 0),
+        )
+    )
+    order, width = (
+        integer(model, "ple.ngram_size", least=2),
+        integer(model, "embedding_length_per_layer_input"),
+    )
+    heads = (order - 1) * integer(model, "ple.heads_per_ngram")
+    if (len(multipliers), len(sizes)) != (len(set(layers)) * order, len(layers) * heads) or len(
+        sizes
+    ) > MAX_HEADS:
+        raise GramletError(
+            f"the ple keys of {model} disagree on the number of hash heads, or pass {MAX_HEADS:,}"
+        )
+    if offsets != (0, *itertools.accumulate(sizes[:-1])):
+        raise GramletError(f"ple.head_offsets in {model} is not the running sum of ple.head_vocab_sizes")
+    hashes = [
+        LayerHash(multipliers[n * order :][:order], sizes[n * heads :][:heads]) for n in range(len(layers))
+    ]
+    return {layer: Described(sum(h.head_sizes), width, h) for layer, h in zip(layers, hashes, strict=True)}

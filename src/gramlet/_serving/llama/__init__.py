@@ -1,0 +1,1 @@
+"""Serving an attached GGUF from stock llama.cpp, through the plug-in that `csrc/ggml` builds."""

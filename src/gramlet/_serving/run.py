@@ -1,0 +1,76 @@
+"""`run` and `register`: let stock programs and libraries open models that are attached to a pack."""
+
+import dataclasses
+import functools
+import json
+import os
+import shlex
+import shutil
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from gramlet._arguments import Location
+from gramlet._errors import GramletError
+from gramlet._serving.llama import bindings, launch
+from gramlet._serving.options import Options
+from gramlet._serving.startup import gramlet_startup
+
+LIBRARIES = {"llama_cpp": bindings.install}  # by the module whose import they wait for
+STARTUP = Path(gramlet_startup.__file__).parent
+
+_registered: list[Options] = []  # the last one holds
+
+
+def register(*, placement: str = "disk", level: int | None = None) -> None:
+    """From now on, llama-cpp-python opens attached GGUFs. Call it before or after importing that.
+
+    The options are those of `run`. A later call changes them for the models that are loaded after it.
+    """
+    _registered.append(Options(placement, level))
+    if len(_registered) == 1:
+        for name, install in LIBRARIES.items():
+            gramlet_startup.after_import(name, functools.partial(install, options=lambda: _registered[-1]))
+
+
+def run(
+    command: Sequence[Location], *, placement: str = "disk", level: int | None = None, dry_run: bool = False
+) -> str:
+    """Replace this process with `command`, set up to open attached models.
+
+    Args:
+        command: one of llama.cpp's programs with its arguments; or anything that starts Python, in which
+            `register` is then called.
+        placement: "disk" maps the pack, so the kernel caches what it has room for; "ram" holds it all.
+        level: how many of a ladder's levels to read; by default, all.
+        dry_run: prepare and check everything, and return the command line for a shell instead.
+    """
+    options = Options(placement, level)
+    if isinstance(command, str | os.PathLike) or not command:
+        raise GramletError("the command must be a list: a program, then its arguments")
+    name, *arguments = (os.fspath(word) for word in command)
+    if not (program := shutil.which(name)):
+        raise GramletError(f"there is no program {name}" + " on the PATH" * (os.sep not in name))
+    words = [str(Path(program).absolute()), *arguments]
+    variables, words = (
+        launch.prepare(words, options) if launch.is_llama_cpp(words) else (_for_python(options), words)
+    )
+    if dry_run:
+        return shlex.join(["env", *(f"{name}={value}" for name, value in variables.items()), *words])
+    sys.stdout.flush()
+    sys.stderr.flush()
+    for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # by Python, and the program would inherit that
+        signal.signal(ignored, signal.SIG_DFL)
+    os.execve(words[0], words, os.environ | variables)
+
+
+def _for_python(options: Options) -> dict[str, str]:
+    others = [
+        path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path not in ("", str(STARTUP))
+    ]
+    request = {"modules": list(LIBRARIES), "options": dataclasses.asdict(options)}
+    return {
+        "PYTHONPATH": os.pathsep.join([str(STARTUP), *others]),
+        gramlet_startup.VARIABLE: json.dumps(request),
+    }

@@ -1,0 +1,125 @@
+"""Which files make up one GGUF model."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from gramlet._arguments import whole_number
+from gramlet._errors import GramletError
+from gramlet._hub import is_hub_id
+from gramlet._sources.gguf.header import INT32, UINT16, Header, Value, read_header
+from gramlet._sources.stores import Store
+
+SUFFIX = ".gguf"
+SPLIT_NAME = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.gguf")
+NUMBER, COUNT, TENSOR_COUNT = "split.no", "split.count", "split.tensors.count"
+MAX_SPLITS = 2**16 - 2  # they are numbered in 16 bits, and a stand-in needs a number too
+CHOICES_SHOWN = 8
+
+# llama.cpp's name for the table of every family, and for a number that it then multiplies each row by.
+TABLE, SCALE = "per_layer_token_embd.weight", "per_layer_token_embd.scale"
+
+# An attached model's first file has this key. Its last split, the stand-in, is made only where it runs.
+ATTACHMENT = "gramlet.attachment"
+ATTACHED_MODEL = "model.gguf"
+
+
+def is_gguf(path: str | os.PathLike[str]) -> bool:
+    return os.fspath(path).lower().endswith(SUFFIX)
+
+
+def split_name(stem: str, number: int, count: int) -> str:
+    """The only name under which llama.cpp finds split `number`, counted from 0."""
+    return f"{stem}-{number + 1:05}-of-{count:05}{SUFFIX}"
+
+
+def attached_name(number: int) -> str:
+    return f"backbone-{number + 1:05}{SUFFIX}" if number else ATTACHED_MODEL
+
+
+def split_keys(number: int, count: int, tensors: int) -> dict[str, Value]:
+    return {
+        NUMBER: Value.number(UINT16, number),
+        COUNT: Value.number(UINT16, count),
+        TENSOR_COUNT: Value.number(INT32, tensors),
+    }
+
+
+def named_file(source: str | os.PathLike[str]) -> tuple[str | os.PathLike[str], str | None]:
+    """What to open as a store, and the GGUF file in it that `source` names, if it names one."""
+    if not is_gguf(source) or Path(source).is_dir():
+        return source, None
+    *repo, file = os.fspath(source).split("/", 2)
+    if (
+        isinstance(source, str)
+        and len(repo) == 2
+        and is_hub_id("/".join(repo))
+        and not Path(repo[0]).exists()
+    ):
+        return "/".join(repo), file
+    return source, Path(source).name
+
+
+def only_model(files: Iterable[str], place: object) -> str | None:
+    """The first file of the one GGUF model among `files`. An image encoder beside it does not count."""
+    models = sorted({_first_split(file) for file in files if is_gguf(file) and "mmproj" not in file.lower()})
+    if ATTACHED_MODEL in models:
+        models = [file for file in models if not re.fullmatch(r"backbone-\d{5}\.gguf", file)]
+    if len(models) > 1:
+        listed = "".join(f"\n  {place}/{file}" for file in models[:CHOICES_SHOWN])
+        more = f"\n  and {len(models) - CHOICES_SHOWN} more" if len(models) > CHOICES_SHOWN else ""
+        raise GramletError(f"{place} holds several GGUF models, so name one:{listed}{more}")
+    return models[0] if models else None
+
+
+def _first_split(file: str) -> str:
+    return split_name(match[1], 0, int(match[3])) if (match := SPLIT_NAME.fullmatch(file)) else file
+
+
+def read_splits(store: Store, file: str) -> dict[str, Header | None]:
+    """The header of each file of the model that `file` is part of, in order; None for an absent one."""
+    first = _first_split(file)
+    if first not in store.files:
+        raise GramletError(
+            f"{store.location} has no {file}" if first == file else f"{file} lacks its first split, {first}"
+        )
+    header = read_header(store, first)
+    count = whole_number(header.get(COUNT, 0), f"{COUNT} in {first}", 0, MAX_SPLITS + 1)
+    match = SPLIT_NAME.fullmatch(first)
+    if ATTACHMENT in header.keys:
+        others = [attached_name(number) for number in range(1, count - 1)]
+    elif count <= 1:
+        others = []
+    elif match and int(match[3]) == count:
+        others = [split_name(match[1], number, count) for number in range(1, count)]
+    else:
+        raise GramletError(
+            f"{file} is one of {count} splits, but is not named as {split_name('NAME', 0, count)} is"
+        )
+    present = set(store.files)
+    splits = {first: header} | {
+        name: read_header(store, name) if name in present else None for name in others
+    }
+    for number, (name, split) in enumerate(splits.items()):
+        if split and split.get(NUMBER, 0) != number:
+            raise GramletError(f"{name} should have {NUMBER} {number}, and has {split.get(NUMBER)!r}")
+    if count > 1:
+        _require_all_but_the_table(splits, header.get(TENSOR_COUNT), store.location)
+    return splits
+
+
+def _require_all_but_the_table(splits: dict[str, Header | None], declared: object, model: str) -> None:
+    """As in llama.cpp, a split that holds nothing but the table need not have been downloaded."""
+    names = [entry.name for split in splits.values() if split for entry in split.entries]
+    absent = [file for file, split in splits.items() if not split]
+    is_attached = any(split and ATTACHMENT in split.keys for split in splits.values())
+    if declared == len(names) + len(absent) + is_attached and (
+        not absent or (len(absent) == 1 and TABLE not in names and not is_attached)
+    ):
+        return
+    if absent:
+        raise GramletError(f"{model} lacks its split {absent[0]}")
+    raise GramletError(
+        f"the splits of {model} have {len(names):,} tensors, and {TENSOR_COUNT} is {declared!r}"
+    )
