@@ -22,7 +22,8 @@ class TableHead(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        return self.rows.weight
+        """Holds no values. transformers cuts a tied bias, such as BERT's, to its number of rows."""
+        return self.rows.weight.new_empty(self.out_features, 0)
 
     def forward(self, hidden: Tensor) -> Tensor:
         ids = torch.arange(self.out_features, device=hidden.device)
