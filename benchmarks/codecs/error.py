@@ -84,7 +84,7 @@ def _peers(rows: np.ndarray) -> Iterator[tuple[str, np.ndarray, int]]:
         ("best-step rounding", baselines.best_step),
         ("low rank + residual", baselines.low_rank),
     ):
-        quantiser = fit(centred)
+        quantiser = fit(centred, rows.shape[1] // 4)
         yield name, quantiser.apply(centred) + mean, quantiser.row_bytes
 
     units = centred / np.linalg.norm(centred, axis=1, keepdims=True)

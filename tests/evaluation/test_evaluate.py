@@ -55,7 +55,8 @@ def test_text_figures_equal_those_of_stock_models(world, kind, tmp_path, monkeyp
         for m in (load_stock(model), stock_on_decoded_rows(model, pack))
     )
     found = by_name(results, "text")
-    assert list(found) == ["original", "zeroed", "min-max", "best-step", "codebook", "low-rank", "cp"]
+    methods = ["min-max", "best-step", "codebook", "low-rank"]
+    assert list(found) == ["original", "zeroed", *methods, "MXFP4", "Q4_0", "cp"]
     expected = {
         "kl": F.kl_div(after, before, log_target=True, reduction="batchmean"),
         "agreement": (before.argmax(-1) == after.argmax(-1)).float().mean(),
@@ -64,12 +65,19 @@ def test_text_figures_equal_those_of_stock_models(world, kind, tmp_path, monkeyp
     for key, value in expected.items():
         assert found["cp"][key]["value"] == pytest.approx(float(value), rel=1e-3)
         assert found["cp"][key]["low"] < float(value) < found["cp"][key]["high"]
-    assert found["original"]["kl"]["value"] == 0
+    by_token = F.kl_div(after, before, log_target=True, reduction="none").sum(dim=-1)
+    for name, level in {"p50": 0.5, "p99": 0.99, "max": 1.0}.items():
+        assert found["cp"]["kl_tail"][name]["value"] == pytest.approx(
+            float(by_token.quantile(level)), rel=1e-2
+        )
+    kl = {name: variant["kl"]["value"] for name, variant in found.items()}
+    assert found["cp"]["against"]["Q4_0"]["value"] == pytest.approx(kl["cp"] / kl["Q4_0"])
+    assert kl["original"] == 0
     assert found["cp"]["kl"]["value"] < found["min-max"]["kl"]["value"] < found["zeroed"]["kl"]["value"]
 
     monkeypatch.setattr(tables, "CACHED_VALUES", 0)  # as for a table larger than memory
     uncached = by_name(gramlet.evaluate(model, pack.path, baselines=["min-max"], **options), "text")
-    assert uncached["min-max"] == found["min-max"]
+    assert uncached["min-max"]["kl"] == pytest.approx(found["min-max"]["kl"], rel=1e-4)
 
 
 def test_recall_counts_any_accepted_answer_and_splits_by_popularity(world, tmp_path):
@@ -147,6 +155,7 @@ def test_the_command_writes_a_report_in_which_users_text_stays_text(world, tmp_p
     printed = cli("eval", made.model, "--pack", pack, "--baseline", "zeroed", *options).stdout
     assert f"{pack.name}, damage at 1.5" in printed
     assert "not calibrated" in printed
+    assert max(map(len, printed.splitlines())) <= 100
     assert json.loads((tmp_path / "r.json").read_text())["facts"]["units"] == 60
 
     page = Page((tmp_path / "r.html").read_text())
@@ -166,6 +175,10 @@ def test_the_command_writes_a_report_in_which_users_text_stays_text(world, tmp_p
         ({"text": "none.txt"}, "none.txt is not a file"),
         ({"text": "empty.txt"}, "is empty"),
         ({"baselines": ["magic"]}, "unknown baseline 'magic'"),
+        ({"baselines": ["TQ2_0"]}, "TQ2_0 has blocks of 256 values, and .* has rows of 64"),
+        ({"max_kl": float("nan")}, "max_kl must be a finite number"),
+        ({"max_kl": -1}, "max_kl must be a finite number of at least 0"),
+        ({"pack": None, "max_kl": 1}, "none is given"),
         ({"bits_read": [5]}, "outside this pack's levels"),
         ({"pack": None, "bits_read": [1.5]}, "no pack is one"),
         ({"report": "nowhere/r.html"}, "cannot write"),

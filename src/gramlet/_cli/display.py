@@ -28,18 +28,19 @@ def console(stderr: bool = False) -> Console:
     return plain
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], columns: int | None = None) -> None:
     """Columns that do not fit the terminal go on in a further table, beside the first column again."""
     screen, (names, *others) = console(), zip(headings, *rows, strict=True)
+    screen.width = min(screen.width, columns or screen.width)
     panels = [[names]]
     for column in others:
         width = sum(max(map(cell_len, cells)) + COLUMN_GAP for cells in (*panels[-1], column)) - COLUMN_GAP
         if width > screen.width and len(panels[-1]) > 1:
             panels.append([names])
         panels[-1].append(column)
-    for number, columns in enumerate(panels):
+    for number, panel in enumerate(panels):
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-        titles, *cells = zip(*columns, strict=True)
+        titles, *cells = zip(*panel, strict=True)
         for index, title in enumerate(titles):
             table.add_column(title, justify="right" if index else "left", overflow="fold")
         for row in cells:

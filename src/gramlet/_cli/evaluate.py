@@ -1,15 +1,20 @@
 """`gramlet eval`."""
 
-from collections.abc import Mapping
+import textwrap
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 import gramlet
 from gramlet._cli.display import meter, print_table
 from gramlet._cli.options import Context, Device, Dtype, MaxTokens, Model, Revision
-from gramlet._evaluation.summary import WORKLOADS, diagnostic_grids, grids
+from gramlet._evaluation.limit import LimitError
+from gramlet._evaluation.summary import Grid, Results, diagnostic_grids, grids, measured_workloads
+from gramlet._evaluation.text_plot import text_plot
+from gramlet._evaluation.verdict import findings, limit_line, overview
+
+COLUMNS = 100
 
 
 def evaluate(
@@ -21,8 +26,12 @@ def evaluate(
     report: Annotated[Path | None, Option(help="Write an HTML report here.")] = None,
     baseline: Annotated[
         list[str] | None,
-        Option(help="zeroed, min-max, best-step, codebook, low-rank or none. Repeatable.  [default: all]"),
+        Option(
+            help="zeroed, min-max, best-step, codebook, low-rank, a ggml type such as Q8_0, or none. "
+            "Repeatable.  [default: the first five, Q4_0, and the ggml type next in size to each pack]"
+        ),
     ] = None,
+    max_kl: Annotated[float | None, Option(help="Exit non-zero if a pack's mean KL is past this.")] = None,
     bits_read: Annotated[list[float] | None, Option(help="A budget to try ladders at. Repeatable.")] = None,
     policy: Annotated[list[str] | None, Option(help="damage, gate, frequency or random. Repeatable.")] = None,
     recompute_gate: Annotated[bool, Option("--recompute-gate", help="From the refined rows.")] = False,
@@ -34,33 +43,55 @@ def evaluate(
     revision: Revision = None,
 ) -> None:
     """Measure what packs and baselines cost a model."""
-    with meter("evaluating", "tokens") as progress:
-        results = gramlet.evaluate(
-            checkpoint,
-            pack,
-            text=text,
-            facts=facts,
-            baselines=baseline and [name for name in baseline if name != "none"],
-            bits_read=bits_read,
-            policies=policy,
-            recompute_gate=recompute_gate,
-            prompt=prompt,
-            max_tokens=max_tokens,
-            context=context,
-            json_file=json_file,
-            report=report,
-            dtype=dtype,
-            device_map=device,
-            revision=revision,
-            progress=progress,
-        )
+    try:
+        with meter("evaluating", "tokens") as progress:
+            results = gramlet.evaluate(
+                checkpoint,
+                pack,
+                text=text,
+                facts=facts,
+                baselines=baseline and [name for name in baseline if name != "none"],
+                bits_read=bits_read,
+                policies=policy,
+                recompute_gate=recompute_gate,
+                prompt=prompt,
+                max_tokens=max_tokens,
+                context=context,
+                max_kl=max_kl,
+                json_file=json_file,
+                report=report,
+                dtype=dtype,
+                device_map=device,
+                revision=revision,
+                progress=progress,
+            )
+    except LimitError as error:
+        print_results(error.results)
+        raise
     print_results(results)
 
 
-def print_results(results: Mapping[str, Any]) -> None:
-    measured = (grid for name in WORKLOADS if name in results for grid in grids(results, name))
-    for grid in (*measured, *diagnostic_grids(results)):
-        print(f"\n{grid.title}")
-        print_table(grid.headings, grid.rows)
-    for note in results["notes"]:
-        print(f"\n{note}")
+def print_results(results: Results) -> None:
+    print_verdict(results)
+    for workload in measured_workloads(results):
+        for grid in grids(results, workload):
+            _print_grid(grid)
+    for grid in diagnostic_grids(results):
+        _print_grid(grid)
+
+
+def print_verdict(results: Results) -> None:
+    for finding in findings(results):
+        print(f"\n{finding.title}")
+        for label, text in finding.lines:
+            print(f"  {label:<12}{text}")
+    _print_grid(overview(results))
+    if plot := "\n".join(text_plot(results)):
+        print(f"\n{plot}")
+    for text in filter(None, (*results["notes"], limit_line(results))):
+        print(f"\n{textwrap.fill(text, COLUMNS, break_long_words=False, break_on_hyphens=False)}")
+
+
+def _print_grid(grid: Grid) -> None:
+    print(f"\n{grid.title}" if grid.title else "")
+    print_table(grid.headings, grid.rows, COLUMNS)

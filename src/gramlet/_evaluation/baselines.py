@@ -1,17 +1,21 @@
-"""The simple 2-bit codes that a trellis has to beat, each with at least the bytes of a 2-bit record.
+"""The simple codes that a trellis has to beat, at any size.
 
-Each is fitted to a sample and then applied row by row, so no table has to fit in memory.
+Each is fitted to a sample and then applied row by row, so no table has to fit in memory. `code_bytes` is what
+a row may spend on its values; its scales come on top.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from ml_dtypes import bfloat16
 
-SUBVECTOR, CENTROIDS = 4, 256  # a byte for four values
+MAX_BITS = 8
+CENTROIDS = 256  # a byte for each subvector
 FIT_ROWS, KMEANS_STEPS = 8192, 12
 VALUES_PER_RANK = 32  # rank 8 at width 256
+SWEPT_AT_ONCE = 2**16  # thresholds, to stay in the cache
 
 
 class Quantiser(NamedTuple):
@@ -19,98 +23,161 @@ class Quantiser(NamedTuple):
     row_bytes: int
 
 
-def zeroed(sample: np.ndarray) -> Quantiser:
-    return Quantiser(np.zeros_like, 0)
-
-
-def min_max(sample: np.ndarray) -> Quantiser:
-    """Four even levels from each row's least value to its greatest, as in torch's 2-bit embedding bags."""
+def min_max(sample: np.ndarray, code_bytes: int) -> Quantiser:
+    """Even levels from each row's least value to its greatest, as in torch's quantised embedding bags."""
+    steps = (_levels(sample, code_bytes) - 1).astype(np.float32)
 
     def apply(rows: np.ndarray) -> np.ndarray:
         low = _stored(rows.min(axis=1, keepdims=True), np.float16)
-        step = _stored((rows.max(axis=1, keepdims=True) - low) / 3, np.float16)
-        return low + step * np.rint(_ratio(rows - low, step)).clip(0, 3)
+        step = _stored((rows.max(axis=1, keepdims=True) - low) / steps.min(), np.float16)
+        step = step * (steps.min() / steps)
+        return low + step * np.rint(_ratio(rows - low, step)).clip(0, steps)
 
-    return Quantiser(apply, _code_bytes(sample) + 4)
-
-
-def best_step(sample: np.ndarray) -> Quantiser:
-    """Four even levels about zero, with the step that gives each row its least error."""
-    return Quantiser(_round_with_best_step, _code_bytes(sample) + 2)
+    return Quantiser(apply, code_bytes + 4)
 
 
-def codebook(sample: np.ndarray) -> Quantiser:
-    """Product quantisation of each row's direction, fitted by k-means, with a least-squares gain."""
-    rng, width = np.random.default_rng(0), sample.shape[1]
-    training = _subvectors(sample[rng.permutation(len(sample))[:FIT_ROWS]])
-    books = [_kmeans(points) for points in training]
+def best_step(sample: np.ndarray, code_bytes: int) -> Quantiser:
+    """Even levels about zero, with the step that gives each row its least error."""
+    levels = _levels(sample, code_bytes)
+    top = ((levels - 1) / 2).astype(np.float32)  # the outermost level, in steps
 
     def apply(rows: np.ndarray) -> np.ndarray:
-        pieces = [book[_nearest(book, points)] for book, points in zip(books, _subvectors(rows), strict=True)]
-        coded = np.concatenate(pieces, axis=1)[:, :width]
-        return coded * _least_squares_gain(rows, coded)
+        step = _best_steps(np.abs(rows), levels)
+        return step * (np.rint(_ratio(rows, step) + top).clip(0, 2 * top) - top)
 
-    return Quantiser(apply, _code_bytes(sample) + 2)
+    return Quantiser(apply, code_bytes + 2)
 
 
-def low_rank(sample: np.ndarray) -> Quantiser:
+def codebook(sample: np.ndarray, code_bytes: int) -> Quantiser:
+    """Product quantisation of each row's direction, fitted by k-means, with a least-squares gain."""
+    short, longer = divmod(sample.shape[1], code_bytes)  # `longer` subvectors have one value more
+    fine = _strongest_columns(sample, short * (code_bytes - longer))
+    subspaces = [*np.flatnonzero(fine).reshape(-1, short), *np.flatnonzero(~fine).reshape(-1, short + 1)]
+    training = _unit_columns(sample[np.random.default_rng(0).permutation(len(sample))[:FIT_ROWS]])
+    books = [_kmeans(training[columns]) for columns in subspaces]
+
+    def apply(rows: np.ndarray) -> np.ndarray:
+        units = _unit_columns(rows)
+        for book, columns in zip(books, subspaces, strict=True):
+            units[columns] = book[:, _nearest(book, units[columns])]
+        return units.T * _least_squares_gain(rows, units.T)
+
+    return Quantiser(apply, code_bytes + 2)
+
+
+def low_rank(sample: np.ndarray, code_bytes: int) -> Quantiser:
     """The strongest directions in bfloat16, and best-step rounding of what they leave."""
-    rank = max(1, sample.shape[1] // VALUES_PER_RANK)
+    rank = _rank(sample.shape[1])
     basis = np.linalg.eigh(sample.T.astype(np.float64) @ sample).eigenvectors[:, -rank:].astype(np.float32)
 
+    def coarse(rows: np.ndarray) -> np.ndarray:
+        return _stored(rows @ basis) @ basis.T
+
+    rest = best_step(sample - coarse(sample), code_bytes)
+
     def apply(rows: np.ndarray) -> np.ndarray:
-        coarse = _stored(rows @ basis) @ basis.T
-        return coarse + _round_with_best_step(rows - coarse)
+        first = coarse(rows)
+        return first + rest.apply(rows - first)
 
-    return Quantiser(apply, _code_bytes(sample) + 2 + 2 * rank)
+    return Quantiser(apply, rest.row_bytes + 2 * rank)
 
 
-BASELINES = {
-    "zeroed": zeroed,
-    "min-max": min_max,
-    "best-step": best_step,
-    "codebook": codebook,
-    "low-rank": low_rank,
+class Method(NamedTuple):
+    fit: Callable[[np.ndarray, int], Quantiser]
+    scale_bytes: Callable[[int], int]  # of a row, by its width
+    centred: bool = True  # gets the means that a pack gets
+    least_bits: int = 1
+
+    def code_bytes(self, width: int, row_bytes: int) -> int:
+        """The fewest that bring a row to `row_bytes`, or whole bits where only wider scales lie between."""
+        scales = self.scale_bytes(width)
+        fewest = max(row_bytes - scales, bytes_at(self.least_bits, width))
+        whole = bytes_at(math.ceil(8 * fewest / width), width)
+        return min(whole if not self.centred and whole - fewest <= 2 else fewest, bytes_at(MAX_BITS, width))
+
+
+METHODS = {
+    # As it is used in practice. With fewer than four levels it would be worse than zeros.
+    "min-max": Method(min_max, lambda width: 4, centred=False, least_bits=2),
+    "best-step": Method(best_step, lambda width: 2),
+    "codebook": Method(codebook, lambda width: 2),
+    "low-rank": Method(low_rank, lambda width: 2 + 2 * _rank(width)),
 }
-# The others are used as they are in practice. These get the means that a pack gets.
-CENTRED_BASELINES = ("best-step", "codebook", "low-rank")
 
 
-def _round_with_best_step(rows: np.ndarray) -> np.ndarray:
-    """Exact: some number of the largest values take the outer levels, so try every number."""
-    width, magnitudes = rows.shape[1], np.abs(rows)
-    falling = -np.sort(-magnitudes, axis=1)
-    largest = np.cumsum(np.pad(falling, [(0, 0), (1, 0)]), axis=1, dtype=np.float64)
-    correlations = 0.5 * largest[:, -1:] + largest  # with the levels, whose sizes are 0.5 and 1.5
-    energies = 0.25 * width + 2 * np.arange(width + 1)
-    outer = (correlations**2 / energies).argmax(axis=1, keepdims=True)
-    step = _stored(np.take_along_axis(correlations, outer, axis=1) / energies[outer])
-    return np.copysign(np.where(magnitudes > step, 1.5 * step, 0.5 * step), rows)
+def bytes_at(bits: int, width: int) -> int:
+    return -(-bits * width // 8)
 
 
-def _subvectors(rows: np.ndarray) -> np.ndarray:
-    """[subspaces, rows, 4] of unit rows."""
-    units = _ratio(rows, np.linalg.norm(rows, axis=1, keepdims=True))
-    padded = np.pad(units, [(0, 0), (0, -rows.shape[1] % SUBVECTOR)])
-    return np.ascontiguousarray(padded.reshape(len(rows), -1, SUBVECTOR).transpose(1, 0, 2))
+def _rank(width: int) -> int:
+    return max(1, width // VALUES_PER_RANK)
+
+
+def _levels(sample: np.ndarray, code_bytes: int) -> np.ndarray:
+    """For each column, so that a row's digits in mixed radix fill its bytes. 5 levels take 2.32 bits."""
+    width, bits = sample.shape[1], 8 * code_bytes
+    fewer = math.floor(2 ** (bits / width))
+    finer = math.floor((bits - width * math.log2(fewer)) / math.log2(1 + 1 / fewer))
+    return fewer + _strongest_columns(sample, finer)
+
+
+def _strongest_columns(sample: np.ndarray, count: int) -> np.ndarray:
+    """A mask. Where bits do not divide evenly, these columns get more."""
+    return np.argsort(np.argsort(-np.einsum("ij,ij->j", sample, sample))) < count
+
+
+def _best_steps(magnitudes: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """[rows, 1], exact. As the step shrinks, one value at a time moves out a level: try every such state.
+
+    A move across the threshold t adds the value's magnitude to Σ|x|·level and 2t to Σ level², and the best
+    state has the greatest (Σ|x|·level)² / Σ level².
+    """
+    twice_thresholds = np.arange(1, levels.max() - 1)  # whole steps for an even count of levels, else halves
+    columns, which = np.nonzero(
+        (twice_thresholds < levels[:, None] - 1) & (twice_thresholds % 2 == levels[:, None] % 2)
+    )
+    crossings, even = twice_thresholds[which], (levels % 2 == 0).astype(np.float32)
+    low_byte, reciprocals = np.uint32(0xFF), (1 / crossings).astype(np.float32)
+
+    def sweep(part: np.ndarray) -> np.ndarray:
+        # A key carries its 2t in its lowest byte, since sorting is several times faster than arg-sorting.
+        keys = (part.take(columns, axis=1) * reciprocals).view(np.uint32) & ~low_byte
+        keys = np.sort(keys | crossings.astype(np.uint32), axis=1)[:, ::-1]
+        added = (keys & low_byte).astype(np.float64)
+        correlations = np.hstack([0.5 * part @ even[:, None], (keys & ~low_byte).view(np.float32) * added])
+        energies = np.hstack([np.full((len(part), 1), 0.25 * even.sum()), added])
+        steps = _ratio(correlations.cumsum(axis=1, out=correlations), energies.cumsum(axis=1))
+        return np.take_along_axis(steps, (steps * correlations).argmax(axis=1, keepdims=True), axis=1)
+
+    rows = max(1, SWEPT_AT_ONCE // max(1, len(columns)))
+    return _stored(np.vstack([sweep(magnitudes[at : at + rows]) for at in range(0, len(magnitudes), rows)]))
+
+
+def _unit_columns(rows: np.ndarray) -> np.ndarray:
+    """[width, rows] of unit rows."""
+    return np.ascontiguousarray(_ratio(rows, np.linalg.norm(rows, axis=1, keepdims=True)).T)
 
 
 def _kmeans(points: np.ndarray) -> np.ndarray:
-    book = points[:CENTROIDS].copy()
+    """Points and centroids are columns."""
+    book = points[:, :CENTROIDS].copy()
     for _ in range(KMEANS_STEPS):
         nearest = _nearest(book, points)
-        counts = np.bincount(nearest, minlength=len(book))[:, None]
-        sums = np.stack([np.bincount(nearest, column, len(book)) for column in points.T], axis=1)
+        counts = np.bincount(nearest, minlength=book.shape[1])
+        sums = np.stack([np.bincount(nearest, values, book.shape[1]) for values in points])
         np.divide(sums, counts, out=book, where=counts > 0)
     return book
 
 
 def _nearest(book: np.ndarray, points: np.ndarray) -> np.ndarray:
     """One product scores every pair, in batches that stay in the cache."""
-    scorer = np.vstack([book.T, -0.5 * np.square(book).sum(axis=1)])
-    lifted = np.pad(points, [(0, 0), (0, 1)], constant_values=1)
+    if len(book) == 1:
+        order = np.argsort(book[0])
+        return order[np.searchsorted((book[0, order[1:]] + book[0, order[:-1]]) / 2, points[0])]
+    scorer = np.vstack([book, -0.5 * np.square(book).sum(axis=0)])
+    lifted = np.vstack([points, np.ones_like(points[0])]).T.copy()
     return np.concatenate(
-        [(lifted[at : at + 256] @ scorer).argmax(axis=1) for at in range(0, len(points), 256)]
+        [(lifted[at : at + 256] @ scorer).argmax(axis=1) for at in range(0, len(lifted), 256)]
     )
 
 
@@ -126,7 +193,3 @@ def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
 
 def _stored(values: np.ndarray, dtype: type = bfloat16) -> np.ndarray:
     return values.astype(dtype).astype(np.float32)
-
-
-def _code_bytes(sample: np.ndarray) -> int:
-    return -(-sample.shape[1] // 4)

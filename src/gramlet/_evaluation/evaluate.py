@@ -11,7 +11,7 @@ from gramlet._attach.attached import attached_tables
 from gramlet._attach.backbone import Backbone
 from gramlet._attach.matching import check_match
 from gramlet._errors import GramletError
-from gramlet._evaluation.baselines import BASELINES
+from gramlet._evaluation.limit import LimitError, apply_limit, check_limit
 from gramlet._families.discovery import family_tables, find_tables
 from gramlet._gaterq import calibration
 from gramlet._models import loading
@@ -20,7 +20,7 @@ from gramlet._progress import Progress
 from gramlet._schema import convert
 from gramlet._sources.config import integer
 from gramlet._sources.matrix import Matrix
-from gramlet._sources.models import open_model
+from gramlet._sources.models import is_adapter, open_model
 from gramlet._sources.tensors import Checkpoint
 from gramlet._text.facts import read_facts
 from gramlet._text.inputs import existing_files, window_length
@@ -42,6 +42,7 @@ def evaluate(
     prompt: str | None = None,
     max_tokens: int = DEFAULT_TOKENS,
     context: int | None = None,
+    max_kl: float | None = None,
     json_file: Location | None = None,
     report: Location | None = None,
     dtype: Any = None,
@@ -52,43 +53,56 @@ def evaluate(
     """Measure a model with its own tables, with each baseline and on each pack. Returns plain data.
 
     Args:
-        text: plain text or JSONL files, for KL, top-1 agreement and perplexity.
+        text: plain text or JSONL files, for KL, top-1 agreement and perplexity; or for an encoder's cosines.
         facts: a TSV, CSV or JSONL file with PopQA's columns, for recall by popularity.
-        baselines: of zeroed, min-max, best-step, codebook and low-rank; by default, all.
+        baselines: of zeroed; of min-max, best-step, codebook and low-rank, which take each pack's size; and
+            of ggml's types. By default those five, Q4_0, and the ggml type next in size to each pack.
         bits_read, policies, recompute_gate: how ladders are swept; by default, every policy that applies.
         prompt: a template with {question} in it.
         max_tokens, context: how many tokens of text to read, in windows of what length.
+        max_kl: if a pack's mean KL is past this, the files are written and then a GramletError is raised,
+            whose `results` are what would have been returned.
         json_file, report: where to write the results as JSON, and as a self-contained HTML page.
         progress: called with the tokens done and the tokens in all.
     The other arguments are those of `load_model`.
     """
     require_extra(*["matplotlib"] if report else [])
     from gramlet._evaluation.diagnostics import diagnose
+    from gramlet._evaluation.peers import check_baselines
     from gramlet._evaluation.study import Candidate, Study, Sweep
     from gramlet._evaluation.tables import original_table
+    from gramlet._evaluation.tasks import Encoding, NextToken, task_of
     from gramlet._gaterq.sites import find_sites
     from gramlet._memory.timeline import Timeline
-    from gramlet._text.workloads import Workload, fact_items, text_items
+    from gramlet._text.workloads import Workload, fact_items
 
     texts, known = existing_files(text), [f for path in existing_files(facts) for f in read_facts(path)]
     if not texts and not known:
         raise GramletError("there is nothing to measure on: give text, facts or both")
-    if unknown := [name for name in baselines or () if name not in BASELINES]:
-        raise GramletError(f"unknown baseline {unknown[0]!r}: choose from {', '.join(BASELINES)}")
+    if max_kl is not None:
+        check_limit(max_kl, bool(as_list(pack)))
     _check_outputs([json_file, report], [*texts, *existing_files(facts)])
     source = open_model(checkpoint, revision)
     if attached_tables(source):
         raise GramletError(
             f"{source} is attached, so it has no original tables to compare with: use its source"
         )
-    row_updates = _row_updates(source)
+    task, row_updates = task_of(source), _row_updates(source)
+    if known and task.name != NextToken.name:
+        raise GramletError(f"{source} does not predict the next token, so it cannot answer facts: give text")
+    if max_kl is not None and task.name == Encoding.name:
+        raise GramletError(
+            f"{source} gives vectors and no probabilities, so it has no KL for max_kl to limit"
+        )
     packs = [open_pack(location) for location in as_list(pack)]
     for opened in packs:
         check_match(source, opened, trust_pack=True)  # unreadable rows are refused next, with their own cause
     matrices = _replaced_tables(source, packs)
     if baselines and not matrices:
         raise GramletError(f"{source} has no n-gram table for a baseline to replace: name a pack of it")
-    baselines = list(dict.fromkeys(BASELINES if baselines is None and matrices else baselines or ()))
+    if baselines is not None or not matrices:
+        baselines = list(dict.fromkeys(baselines or ()))
+        check_baselines(baselines, matrices)
     _check_sweep(packs, bits_read, policies)
     warn_unused("without facts", prompt=prompt is not None and not known)
     warn_unused("without text", max_tokens=max_tokens != DEFAULT_TOKENS and not texts)
@@ -104,20 +118,24 @@ def evaluate(
 
     tokenizer = loading.load_tokenizer(source)
     length = window_length(source, context, max_tokens)
-    items = {"text": text_items(texts, tokenizer, length, max_tokens)} if texts else {}
+    if context is None and task.context:
+        length = min(length, task.context)
+    vocabulary = integer(source.config, "vocab_size")
+    workloads = {"text": task.workload(texts, tokenizer, length, max_tokens, vocabulary)} if texts else {}
     if known:
-        items["facts"] = fact_items(known, tokenizer, prompt, length)
+        workloads["facts"] = Workload(fact_items(known, tokenizer, prompt, length), vocabulary)
     originals = {matrix.name: original_table(matrix) for matrix in matrices}
     model = loading.load_with_tables(source, originals, dtype=dtype, device_map=device_map)
     sweep = Sweep(bits_read, policies, recompute_gate)
-    study = Study(model, matrices, originals, find_sites(model, originals), baselines, candidates, sweep)
-    workloads = {name: Workload(found, integer(source.config, "vocab_size")) for name, found in items.items()}
+    sites, rest = find_sites(model, originals), _backbone_bytes(source, list(originals))
+    study = Study(model, task, rest, matrices, originals, sites, baselines, candidates, sweep)
     first = next(iter(workloads.values()))
-    timelines = (Timeline(batch.inputs.to(model.device), first.vocabulary) for batch in first.batches())
-    results = {
+    timelines = (Timeline(batch.inputs.to(model.device), vocabulary) for batch in first.batches())
+    results: dict[str, Any] = {
         "version": REPORT_VERSION,
         "checkpoint": source.store.location,
         "tables": list(originals),
+        "task": task.name,
         "settings": {
             "text": ", ".join(path.name for path in texts),
             "facts": facts and Path(facts).name,
@@ -125,17 +143,29 @@ def evaluate(
             "context": length,
             "dtype": str(model.dtype).removeprefix("torch."),
             "recompute_gate": recompute_gate,
+            "pooling": task.pooling,
         },
         "diagnostics": diagnose(model, timelines, row_updates),
         **study.run(workloads, known, progress),
     }
+    # A budget is held to the limit only if it was asked for, and the other policies are mere controls.
+    limited = (policies or ["damage"]) if bits_read else ()
+    results["limit"] = None if max_kl is None else apply_limit(results, max_kl, limited)
     if json_file:
         Path(json_file).write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
     if report:
         from gramlet._evaluation.report import render_report
 
         Path(report).write_text(render_report(results), encoding="utf-8")
+    if results["limit"] and not results["limit"]["passed"]:
+        raise LimitError(results)
     return results
+
+
+def _backbone_bytes(source: Checkpoint, tables: list[str]) -> int:
+    """As stored. An adapter is nothing without its base model."""
+    base = Backbone(loading._base_of(source), ()).bytes if is_adapter(source) else 0
+    return base + Backbone(source, tables).bytes
 
 
 def _check_outputs(outputs: list[Location | None], inputs: list[Path]) -> None:

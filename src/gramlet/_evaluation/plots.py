@@ -1,15 +1,18 @@
 """The report's figures, as inline SVG."""
 
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import AutoLocator, LogLocator
 
-Results = Mapping[str, Any]
+from gramlet._evaluation.baselines import METHODS
+from gramlet._evaluation.summary import Results
+from gramlet._evaluation.verdict import loss, loss_name, plotted, standings
 
 STYLE: Any = {
     "text.parse_math": False,  # names from users' files are text
@@ -21,10 +24,73 @@ STYLE: Any = {
     "axes.spines.right": False,
 }
 COLOURS = {"damage": "#0072b2", "gate": "#d55e00", "frequency": "#009e73", "random": "#888888"}
-KIND_COLOURS = {"original": "#222222", "baseline": "#888888"}
+PACK_COLOUR, GGML_COLOUR = "#0072b2", "#d55e00"
+METHOD_STYLES = dict(
+    zip(METHODS, (("v", "#999999"), ("s", "#009e73"), ("^", "#cc79a7"), ("P", "#e69f00")), strict=True)
+)
 LINES = ("-", "--", ":", "-.")
 PANEL = 4.4, 3.3  # inches
 PANELS_ACROSS = 3
+
+
+def size_against_quality(results: Results) -> str | None:
+    """SVG of the loss by size and, beside it, of the plainer measures. None with nothing to show."""
+    if not (variants := plotted(results)):
+        return None
+    original = standings(results)[0]
+    plainer = [m for m in (("perplexity", "perplexity", 1), ("recall, %", "recall", 100)) if m[1] in original]
+    with matplotlib.rc_context(STYLE):
+        figure, (first, *others) = _panels(1 + len(plainer), width=(8, 5, 4)[len(plainer)], height=3.9)
+        _against_size(first, variants, [loss(variant) for variant in variants], 1)
+        first.set(ylabel=f"{loss_name(original)}, from the original", yscale="log")
+        for axes, (label, key, scale) in zip(others, plainer, strict=True):
+            _against_size(axes, variants, [_without_interval(v[key]) for v in variants], scale)
+            axes.axhline(scale * original[key]["value"], color="#222222", linestyle=":", linewidth=1)
+            axes.set(
+                ylabel=f"{label} (dotted: the original)", yscale="log" if key == "perplexity" else "linear"
+            )
+        return _svg(figure, legend=first)
+
+
+def _against_size(
+    axes: Axes, variants: Sequence[Results], estimates: Sequence[Results], scale: float
+) -> None:
+    """A line for each method and each ladder. Packs and ggml's types are named where they stand."""
+    series: dict[tuple[str, str | None], list[tuple[float, Results]]] = {}
+    ladders = {variant["pack"] for variant in variants if variant["pack"] and not variant["whole"]}
+    for variant, estimate in zip(variants, estimates, strict=True):
+        method, pack, bits = variant["baseline"], variant["pack"], variant["bits_per_value"]
+        kind = method if method in METHODS else "ggml" if method else "pack"
+        series.setdefault((kind, pack if pack in ladders else None), []).append((bits, estimate))
+        if kind == "ggml" or variant["whole"]:
+            style: dict[str, Any] = {
+                "textcoords": "offset points",
+                "color": PACK_COLOUR if pack else GGML_COLOUR,
+            }
+            axes.annotate(pack or method, (bits, scale * estimate["value"]), (7, 2), **style)
+    styles = METHOD_STYLES | {"ggml": ("D", GGML_COLOUR), "pack": ("o", PACK_COLOUR)}
+    for (kind, ladder), points in series.items():
+        marker, colour = styles[kind]
+        _series(
+            axes,
+            [bits for bits, _ in points],
+            [estimate for _, estimate in points],
+            scale,
+            label=f"levels of {ladder}" if ladder else kind,
+            marker=marker,
+            color=colour,
+            markersize=7 if kind == "pack" and not ladder else 4.5,
+            linewidth=0.8,
+            linestyle="-" if ladder or kind in METHODS else "none",
+            zorder=3 if kind == "pack" else 2,
+        )
+    axes.margins(0.12)
+    axes.set_xlabel("bits a value")
+
+
+def _without_interval(estimate: Results) -> Results:
+    """For a figure whose interval is mostly the text's, which all variants share."""
+    return {"value": estimate["value"], "low": None, "high": None}
 
 
 def figures(measured: Results) -> Iterator[tuple[str, str]]:
@@ -38,12 +104,6 @@ def figures(measured: Results) -> Iterator[tuple[str, str]]:
     )
     metrics = [("KL from the original, nats", "kl", 1), quality]
     with matplotlib.rc_context(STYLE):
-        if whole := [v for v in variants[1:] if v["policy"] is None]:
-            figure, panels = _panels(2, height=1 + 0.24 * len(whole))
-            for axes, (label, key, scale) in zip(panels, metrics, strict=True):
-                _dots(axes, whole, label, key, scale)
-            panels[1].set_yticklabels([])
-            yield "Each table against the original", _svg(figure)
         if any(variant["policy"] for variant in variants):
             figure, panels = _panels(2)
             for axes, (label, key, scale) in zip(panels, metrics, strict=True):
@@ -57,9 +117,7 @@ def figures(measured: Results) -> Iterator[tuple[str, str]]:
                 yield f"By popularity: {label}", _svg(figure, legend=panels[0])
         if len(groups) > 1:
             figure, (axes,) = _panels(1, width=8.8)
-            for variant in (
-                v for v in variants if v["policy"] is None and v["kind"] in ("original", "baseline", "cp")
-            ):
+            for variant in (v for v in variants if v["whole"] or v["name"] == (v["baseline"] or "original")):
                 _series(
                     axes,
                     range(len(groups)),
@@ -77,18 +135,6 @@ def figures(measured: Results) -> Iterator[tuple[str, str]]:
                 _series(axes, [p["count"] for p in points], [p["gate"] for p in points], 1, label=table)
             axes.set(xscale="log", xlabel="occurrences of the token's bigram, at least", ylabel="mean gate")
             yield "Gate against n-gram frequency", _svg(figure, legend=axes)
-
-
-def _dots(axes: Axes, variants: Sequence[Results], label: str, key: str, scale: float) -> None:
-    for place, variant in enumerate(variants):
-        value, margins = _with_margins([variant[key]], scale)
-        axes.errorbar(
-            value, place, xerr=margins, fmt="o", color=KIND_COLOURS.get(variant["kind"], COLOURS["damage"])
-        )
-    axes.set_yticks(range(len(variants)), [variant["name"] for variant in variants])
-    axes.set(xlabel=label, ylim=(len(variants) - 0.5, -0.5))
-    if key == "kl" and all(variant["kl"]["value"] > 0 for variant in variants):
-        axes.set_xscale("log")
 
 
 def _against_bits(axes: Axes, variants: Sequence[Results], label: str, key: str, scale: float) -> None:
@@ -140,6 +186,9 @@ def _svg(figure: Figure, legend: Axes | None = None) -> str:
         axes.grid(alpha=0.2)
         for axis, scale in ((axes.xaxis, axes.get_xscale()), (axes.yaxis, axes.get_yscale())):
             if scale == "log":  # its own labels are mathtext, which is turned off
+                low, high = axis.get_view_interval()
+                steps = (1,) if high > 300 * low else (1, 2, 5) if high > 5 * low else None
+                axis.set_major_locator(LogLocator(subs=steps) if steps else AutoLocator())
                 axis.set_major_formatter("{x:g}")
                 axis.set_minor_formatter("")
     if legend:

@@ -1,11 +1,11 @@
 """Results as one HTML page that needs nothing else: no scripts, no network."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from html import escape
-from typing import Any
 
-from gramlet._evaluation.plots import figures
-from gramlet._evaluation.summary import WORKLOADS, Grid, diagnostic_grids, grids
+from gramlet._evaluation.plots import figures, size_against_quality
+from gramlet._evaluation.summary import Grid, Results, diagnostic_grids, grids, measured_workloads
+from gramlet._evaluation.verdict import Finding, findings, limit_line, overview
 
 HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
@@ -13,6 +13,7 @@ HEAD = """<!doctype html>
 <style>
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 72rem;
        margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
+h1 { font-size: 1.5rem }
 h2 { margin-top: 3rem; border-bottom: 1px solid #ccc }
 figure { margin: 1.5rem 0; overflow-x: auto }
 figcaption { font-weight: 600 }
@@ -22,13 +23,29 @@ th, td { padding: .15rem .6rem; text-align: right }
 th:first-child, td:first-child { text-align: left }
 th { border-bottom: 1px solid #888 }
 tbody tr:nth-child(even) { background: #f4f4f4 }
+.stressed { font-weight: 600; color: #005a8c }
+.findings { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fit, minmax(min(30rem, 100%), 1fr)) }
+.findings section { border: 1px solid #ccc; border-radius: 6px; padding: .8rem 1rem }
+h3 { margin: 0 0 .4rem; color: #005a8c }
+dl { display: grid; grid-template-columns: max-content 1fr; gap: 0 1rem; margin: 0 }
+dt { color: #666 }
+dd { margin: 0 }
+.passed, .failed { font-weight: 600; padding: .5rem 1rem; border-radius: 6px; background: #e2f4ea }
+.failed { background: #fde7e1 }
 </style>"""
-BUDGETS = (
-    "Baselines have 2 bits a value. A ladder's thresholds are fitted to each workload, so that policies are "
-    "compared at equal reads; “as calibrated” is what the pack's stored thresholds would read there."
+SIZES = (
+    "Sizes are as stored. Each baseline has the smallest size that is at least a pack's, and the best peer "
+    "is the best baseline of about the pack's size or less. Brackets and bars are 95% intervals."
 )
-METHOD = {
-    "text": "KL is that of each variant's next-token distribution from the original's, in nats per token.",
+BUDGETS = (
+    "A ladder's thresholds are fitted to each workload, so that policies are compared at equal reads; "
+    "“as calibrated” is what the pack's stored thresholds would read there."
+)
+METHOD = {  # by task, and for facts
+    "next-token": "KL is of each variant's next-token distribution from the original's, in nats a token.",
+    "masked-token": "Every seventh token is masked. KL, in nats, and perplexity are over those tokens.",
+    "encoding": "Cosines are between each variant's last hidden states and the original's: pooled over each "
+    "window, and token by token.",
     "facts": "A fact is recalled if greedy decoding would begin with one of its answers. Points lost "
     "are paired with the original, fact by fact, and KL is over the tokens of the first answer.",
 }
@@ -39,23 +56,36 @@ DIAGNOSTICS = (
 )
 
 
-def render_report(results: Mapping[str, Any]) -> str:
-    return "\n".join(_page(results)) + "\n"
-
-
-def _page(results: Mapping[str, Any]) -> Iterator[str]:
+def render_report(results: Results) -> str:
     title = escape(f"The cost of compression: {results['checkpoint']}")
-    yield f"{HEAD}\n<title>{title}</title>\n<h1>{title}</h1>"
-    yield f"<p>Tables: {escape(', '.join(results['tables']) or 'none')}.</p>"
-    settings = "; ".join(f"{name}: {value}" for name, value in results["settings"].items() if value)
-    yield f"<p>{escape(settings)}.</p>\n<p>{BUDGETS}</p>"
-    yield from (f"<p>{escape(note)}</p>" for note in results["notes"])
-    for workload in (name for name in WORKLOADS if name in results):
-        yield f"<h2>{workload.title()}</h2>\n<p>{METHOD[workload]} Bars are 95% intervals.</p>"
-        for caption, svg in figures(results[workload]):
-            yield f"<figure><figcaption>{escape(caption)}</figcaption>{svg}</figure>"
+    return "\n".join(
+        [HEAD, f"<title>{title}</title>\n<h1>{title}</h1>", *_verdict(results), *_details(results), ""]
+    )
+
+
+def _verdict(results: Results) -> Iterator[str]:
+    if line := limit_line(results):
+        yield f'<p class="{"passed" if results["limit"]["passed"] else "failed"}">{escape(line)}</p>'
+    yield f'<div class="findings">{"".join(map(_finding, findings(results)))}</div>'
+    if svg := size_against_quality(results):
+        yield _figure("Size against quality", svg)
+    yield _table(overview(results))
+    settings = {"tables": ", ".join(results["tables"]), **results["settings"]}
+    described = "; ".join(f"{name}: {value}" for name, value in settings.items() if value)
+    yield from (
+        f"<p>{escape(text)}</p>" for text in (*results["notes"], SIZES, f"Measured with {described}.")
+    )
+
+
+def _details(results: Results) -> Iterator[str]:
+    for workload, measured in measured_workloads(results).items():
+        method = METHOD[results["task"] if workload == "text" else workload]
+        yield f"<h2>{workload.title()}</h2>\n<p>{method}</p>"
+        if any(variant["policy"] for variant in measured["variants"]):
+            yield f"<p>{BUDGETS}</p>"
+        yield from (_figure(caption, svg) for caption, svg in figures(measured))
         yield from map(_table, grids(results, workload))
-        for variant in results[workload]["variants"]:
+        for variant in measured["variants"]:
             if variant["kind"] != "baseline" and variant.get("lost"):
                 rows = [[fact["question"], fact["answer"]] for fact in variant["lost"]]
                 yield f"<details><summary>Some facts lost by {escape(variant['name'])}</summary>"
@@ -65,10 +95,21 @@ def _page(results: Mapping[str, Any]) -> Iterator[str]:
         yield from map(_table, diagnostic_grids(results))
 
 
-def _table(grid: Grid) -> str:
-    def row(cells: list[str], tag: str) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+def _finding(finding: Finding) -> str:
+    lines = "".join(f"<dt>{escape(label)}</dt><dd>{escape(text)}</dd>" for label, text in finding.lines)
+    return f"<section><h3>{escape(finding.title)}</h3><dl>{lines}</dl></section>"
 
-    body = "\n".join(row(cells, "td") for cells in grid.rows)
-    table = f"<table><thead>{row(grid.headings, 'th')}</thead>\n<tbody>{body}</tbody></table>"
-    return f"<figure><figcaption>{escape(grid.title)}</figcaption>{table}</figure>"
+
+def _table(grid: Grid) -> str:
+    def row(cells: list[str], tag: str, stressed: bool = False) -> str:
+        opening = '<tr class="stressed">' if stressed else "<tr>"
+        return opening + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    body = "\n".join(row(cells, "td", place in grid.stressed) for place, cells in enumerate(grid.rows))
+    return _figure(
+        grid.title, f"<table><thead>{row(grid.headings, 'th')}</thead>\n<tbody>{body}</tbody></table>"
+    )
+
+
+def _figure(caption: str, markup: str) -> str:
+    return f"<figure><figcaption>{escape(caption)}</figcaption>{markup}</figure>"

@@ -1,6 +1,7 @@
 """Estimates with 95% intervals."""
 
 import math
+from collections.abc import Mapping
 from functools import cache
 from typing import TypedDict
 
@@ -24,6 +25,24 @@ def ratio(totals: np.ndarray, weights: np.ndarray | None = None) -> Estimate:
     spread = np.std(totals - value * weights, ddof=1) / weights.mean() / math.sqrt(len(totals))
     margin = float(student_t(len(totals) - 1) * spread)
     return Estimate(value=value, low=value - margin, high=value + margin)
+
+
+def quantiles(values: np.ndarray, units: np.ndarray, levels: Mapping[str, float]) -> dict[str, Estimate]:
+    """Of values that are independent only between units, such as the tokens of windows.
+
+    Woodruff's interval: find one for the share of values below the quantile, and read its ends as levels.
+    """
+    rising, counts, found = np.sort(values), np.bincount(units), {}
+    for name, level in levels.items():
+        value = float(np.quantile(rising, level))
+        below = ratio(np.bincount(units, values <= value), counts)
+        if below["high"] is None or level in (0, 1):
+            found[name] = Estimate(value=value, low=None, high=None)
+            continue
+        margin = below["high"] - below["value"]
+        low, high = np.quantile(rising, [max(level - margin, 0), min(level + margin, 1)]).tolist()
+        found[name] = Estimate(value=value, low=low, high=high)
+    return found
 
 
 def share(hits: np.ndarray) -> Estimate:

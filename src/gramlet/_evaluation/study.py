@@ -1,15 +1,20 @@
 """Every variant of a model on every workload."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from gramlet._errors import GramletError
-from gramlet._evaluation.comparison import FactScorer, compare, text_figures
+from gramlet._evaluation.comparison import compare
 from gramlet._evaluation.gates import gate_by_frequency, gate_correlation
-from gramlet._evaluation.tables import ComputedTable, baseline_tables
-from gramlet._evaluation.variants import AtLevel, Switchboard, Variant
+from gramlet._evaluation.peers import baseline_notes, baseline_variants, default_baselines
+from gramlet._evaluation.recall import FactScorer
+from gramlet._evaluation.statistics import ratio, within
+from gramlet._evaluation.switchboard import Switchboard
+from gramlet._evaluation.tables import AtLevel, ComputedTable
+from gramlet._evaluation.tasks import Task
+from gramlet._evaluation.variants import Variant
 from gramlet._gaterq import observation
 from gramlet._gaterq.calibration import POLICIES, Calibration, ladder_errors
 from gramlet._gaterq.refinement import set_budget
@@ -33,6 +38,16 @@ class Candidate(NamedTuple):
     def levels(self) -> int:
         return min(table.levels for table in self.pack.values())
 
+    @property
+    def table_bytes(self) -> dict[str, int]:
+        return {entry.name: entry.packed_bytes for entry in self.pack._manifest.tables}
+
+    def at_each_level(self) -> Iterator[Variant]:
+        for level in range(1, self.levels + 1):
+            name = self.name if self.levels == 1 else f"{self.name}, level {level}"
+            tables = {table.name: AtLevel(table, level) for table in self.pack.values()}
+            yield self.variant(name, tables, level, whole=level == self.levels)
+
     def variant(self, name: str, tables: Mapping[str, Any], levels: int, **details: Any) -> Variant:
         """One that needs the first `levels` to be stored."""
         entries = self.pack._manifest.tables
@@ -50,14 +65,18 @@ class Study:
     def __init__(
         self,
         model: Any,
+        task: Task,
+        backbone_bytes: int,
         matrices: Sequence[Matrix],
         originals: Mapping[str, ComputedTable],
         sites: Mapping[str, Site],
-        baselines: list[str],
+        baselines: Sequence[str] | None,
         candidates: Sequence[Candidate],
         sweep: Sweep,
     ) -> None:
         self._board, self._sites, self._sweep = Switchboard(model, originals), sites, sweep
+        self._task, self._backbone_bytes = task, backbone_bytes
+        self._values = sum(matrix.rows * matrix.width for matrix in matrices)
         self._gated = [name for name, site in sites.items() if site.gated]
         self._ladders = [c for c in candidates if c.levels > 1 and set(c.pack) == set(sites)]
         if (sweep.budgets or sweep.policies) and not self._ladders:
@@ -65,20 +84,15 @@ class Study:
         if "gate" in (sweep.policies or ()) and not self._gated:
             raise GramletError("the gate policy needs a gate, and this model's memory has none")
 
-        self._fixed = [Variant("original", "original", {}, sum(matrix.stored_bytes for matrix in matrices))]
-        fitted = {
-            matrix.name: baseline_tables(matrix, originals[matrix.name], baselines) for matrix in matrices
-        }
-        for baseline in baselines:
-            tables = {name: each[baseline] for name, each in fitted.items()}
-            size = round(sum(table.rows * table.row_bytes for table in tables.values()))
-            self._fixed.append(Variant(baseline, "baseline", tables, size))
-        for candidate in candidates:
-            for level in range(1, candidate.levels + 1):
-                name = candidate.name if candidate.levels == 1 else f"{candidate.name}, level {level}"
-                self._fixed.append(
-                    candidate.variant(name, {n: AtLevel(t, level) for n, t in candidate.pack.items()}, level)
-                )
+        sizes = {candidate.name: candidate.table_bytes for candidate in candidates}
+        names = default_baselines(matrices, sizes) if baselines is None else baselines
+        peers = baseline_variants(names, matrices, originals, sizes)
+        self._notes = [*task.notes, *baseline_notes(peers, matrices, sizes)]
+        self._fixed = [
+            Variant("original", "original", {}, sum(matrix.stored_bytes for matrix in matrices)),
+            *peers,
+            *(variant for candidate in candidates for variant in candidate.at_each_level()),
+        ]
 
     def run(
         self, workloads: Mapping[str, Workload], facts: Sequence[Fact], progress: Progress | None
@@ -86,7 +100,7 @@ class Study:
         swept = sum(1 + len(self._policies(ladder)) * len(self._budgets(ladder)) for ladder in self._ladders)
         passes = len(self._fixed) + bool(self._gated) + swept
         advance = Odometer(passes * sum(workload.tokens for workload in workloads.values()), progress)
-        notes = [
+        notes = self._notes + [
             f"{ladder.name} is not calibrated for this model, so the frequency policy has no row counts."
             for ladder in self._ladders
             if ladder.calibration is None and not self._sweep.policies
@@ -130,18 +144,40 @@ class Study:
             counts = ladder.calibration.counts if ladder.calibration else dict.fromkeys(seen, NO_COUNTS)
             variants += self._budgeted(ladder, observation.summarise(self._sites, seen, counts))
 
-        tallies = compare([partial(variant.logits, self._board) for variant in variants], workload, advance)
-        figures = (
-            FactScorer(facts, workload, tallies[0]).figures
-            if facts
-            else partial(text_figures, original=tallies[0])
-        )
         return {
             "tokens": workload.tokens,
             "units": workload.items[-1].unit + 1,
-            "variants": [v.describe() | figures(own) for v, own in zip(variants, tallies, strict=True)],
+            "variants": self._score(variants, workload, facts, advance),
             "gates": gates,
         }
+
+    def _score(
+        self,
+        variants: list[Variant],
+        workload: Workload,
+        facts: Sequence[Fact],
+        advance: Callable[[int], None],
+    ) -> list[dict[str, Any]]:
+        task = self._task
+        runners = [(variant.name, partial(variant.outputs, self._board, task)) for variant in variants]
+        tallies = compare(runners, task.judge_by, workload, advance)
+        self._board.forget_heads()
+        if facts:
+            scorer = FactScorer(facts, workload, tallies[0])
+            figures = [scorer.figures(own) for own in tallies]
+            losses = [task.losses(own)[scorer.first_answers] for own in tallies]
+        else:
+            figures = [task.figures(own, tallies[0]) for own in tallies]
+            losses = [task.losses(own) for own in tallies]
+        peers = {v.name: loss for v, loss in zip(variants, losses, strict=True) if v.baseline and loss.any()}
+        return [
+            {
+                **variant.describe(self._values, self._backbone_bytes),
+                **own,
+                "against": {name: within(ratio(loss, peers[name]), 0) for name in peers if variant.pack},
+            }
+            for variant, own, loss in zip(variants, figures, losses, strict=True)
+        ]
 
     def _budgeted(self, ladder: Candidate, fitted: Calibration) -> list[Variant]:
         """Thresholds are `fitted` to the workload, so that policies are compared at equal reads."""

@@ -1,63 +1,79 @@
 """Results as rows of text, for the terminal and the report alike."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gramlet._files import format_bytes
+Results = Mapping[str, Any]
 
 WORKLOADS = {"text": "windows of text", "facts": "facts"}
-CALIBRATED_COLUMN = 4
-# heading, key, scale, format
-COLUMNS = {
-    "text": (
-        ("KL", "kl", 1, ".3g"),
-        ("top-1 agreement %", "agreement", 100, ".1f"),
-        ("perplexity", "perplexity", 1, ".4g"),
-        ("against original", "perplexity_ratio", 1, ".4f"),
+
+
+class Column(NamedTuple):
+    heading: str
+    path: tuple[str, ...]  # to an estimate, within a variant
+    style: str
+    scale: float = 1
+
+
+# A table for each group that a workload has, so that each fits a terminal.
+GROUPS = (
+    (
+        Column("KL", ("kl",), ".3g"),
+        Column("KL p99", ("kl_tail", "p99"), ".3g"),
+        Column("KL max", ("kl_tail", "max"), ".3g"),
     ),
-    "facts": (
-        ("KL", "kl", 1, ".3g"),
-        ("recall %", "recall", 100, ".2f"),
-        ("points lost", "recall_lost", 100, ".2f"),
+    (
+        Column("top-1 agreement %", ("agreement",), ".1f", 100),
+        Column("perplexity", ("perplexity",), ".4g"),
+        Column("against original", ("perplexity_ratio",), ".4f"),
     ),
-}
+    (Column("recall %", ("recall",), ".2f", 100), Column("points lost", ("recall_lost",), ".2f", 100)),
+    (
+        Column("cosine", ("cosine",), ".5f"),
+        Column("by token", ("token_cosine",), ".4f"),
+        Column("by token, least", ("token_cosine_tail", "min"), ".4f"),
+    ),
+)
+READS = (
+    ("bits read", "bits_read", ".2f"),
+    ("bytes read", "bytes_per_lookup", ".1f"),
+    ("as calibrated", "calibrated_bits_read", ".2f"),
+)
 
 
 class Grid(NamedTuple):
     title: str
     headings: list[str]
     rows: list[list[str]]
+    stressed: Sequence[int] = ()  # rows
 
 
-def grids(results: Mapping[str, Any], workload: str) -> list[Grid]:
-    measured, columns = results[workload], COLUMNS[workload]
+def measured_workloads(results: Results) -> dict[str, Results]:
+    return {name: results[name] for name in WORKLOADS if name in results}
+
+
+def grids(results: Results, workload: str) -> list[Grid]:
+    measured = results[workload]
     variants = measured["variants"]
+    extent = f"{measured['units']:,} {WORKLOADS[workload]}, {measured['tokens']:,} tokens [95% intervals]"
+    groups = [group for group in GROUPS if group[0].path[0] in variants[0]]
     found = [
         Grid(
-            f"{measured['units']:,} {WORKLOADS[workload]}, {measured['tokens']:,} tokens [95% intervals]",
-            [
-                "tables",
-                "size",
-                "bits read",
-                "bytes read",
-                "as calibrated",
-                *(column[0] for column in columns),
-            ],
-            [
-                _reads(v) + [interval(v[key], scale, style) for _, key, scale, style in columns]
-                for v in variants
-            ],
+            "" if number else extent,
+            ["tables", *(column.heading for column in group)],
+            [[variant["name"], *(_cell(variant, column) for column in group)] for variant in variants],
+            [place for place, variant in enumerate(variants) if variant["pack"]],
         )
+        for number, group in enumerate(groups)
     ]
-    if not any(variant["calibrated_bits_read"] for variant in variants):
-        for row in (found[0].headings, *found[0].rows):
-            del row[CALIBRATED_COLUMN]
-    if groups := list(variants[0].get("by_popularity", ())):
+    if any(variant["pack"] and not variant["whole"] for variant in variants):  # a ladder
+        found.append(_reads([variant for variant in variants if variant["bits_read"] is not None]))
+    if bands := list(variants[0].get("by_popularity", ())):
         rows = [
-            [v["name"], *(interval(v["by_popularity"][g]["recall"], 100, ".1f") for g in groups)]
+            [v["name"], *(interval(v["by_popularity"][g]["recall"], 100, ".1f") for g in bands)]
             for v in variants
         ]
-        found.append(Grid("Recall % by popularity", ["tables", *groups], rows))
+        found.append(Grid("Recall % by popularity", ["tables", *bands], rows))
     correlations = [
         [table, ladder, "constant" if value is None else f"{value:.3f}"]
         for table, gates in measured["gates"].items()
@@ -74,7 +90,7 @@ def grids(results: Mapping[str, Any], workload: str) -> list[Grid]:
     return found
 
 
-def diagnostic_grids(results: Mapping[str, Any]) -> list[Grid]:
+def diagnostic_grids(results: Results) -> list[Grid]:
     sites, found = results["diagnostics"], []
     if sites:
         headings = ["site", "views", "colliding keys %", "colliding lookups %", "cosine", "CKA"]
@@ -98,7 +114,7 @@ def diagnostic_grids(results: Mapping[str, Any]) -> list[Grid]:
     return found
 
 
-def interval(estimate: Mapping[str, Any], scale: float, style: str) -> str:
+def interval(estimate: Results, scale: float, style: str) -> str:
     value, low, high = (
         None if estimate[key] is None else format(scale * estimate[key], style)
         for key in ("value", "low", "high")
@@ -106,12 +122,15 @@ def interval(estimate: Mapping[str, Any], scale: float, style: str) -> str:
     return f"{value}" if low is None or estimate["low"] == estimate["high"] else f"{value} [{low}, {high}]"
 
 
-def _reads(variant: Mapping[str, Any]) -> list[str]:
-    read = variant["bits_read"] is not None
-    return [
-        variant["name"] + (" (2-bit)" if variant["kind"] == "baseline" and variant["bytes"] else ""),
-        format_bytes(variant["bytes"]),
-        f"{variant['bits_read']:.2f}" if read else "",
-        f"{variant['bytes_per_lookup']:.1f}" if read else "",
-        f"{variant['calibrated_bits_read']:.2f}" if variant["calibrated_bits_read"] else "",
+def _cell(variant: Results, column: Column) -> str:
+    for key in column.path:
+        variant = variant[key]
+    return interval(variant, column.scale, column.style)
+
+
+def _reads(variants: list[Results]) -> Grid:
+    columns = [column for column in READS if any(variant[column[1]] for variant in variants)]
+    rows = [
+        [v["name"], *(format(v[key], style) if v[key] else "" for _, key, style in columns)] for v in variants
     ]
+    return Grid("What was read", ["tables", *(heading for heading, _, _ in columns)], rows)

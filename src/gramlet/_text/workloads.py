@@ -18,6 +18,7 @@ from gramlet._text.facts import Fact
 from gramlet._text.passages import read_passages
 
 BATCH_TOKENS, BATCH_LOGITS = 2048, 2**26
+MASK_STRIDE = 7  # near the 15% of tokens that BERT is trained to fill in
 
 
 class Item(NamedTuple):
@@ -31,7 +32,8 @@ class Item(NamedTuple):
 class Batch(NamedTuple):
     items: np.ndarray  # their places in the workload
     inputs: Tensor  # [batch, length]
-    targets: Tensor  # [batch, predicted], which follow the last inputs
+    targets: Tensor  # [batch, scored]
+    places: slice  # of the outputs that the targets belong to
 
 
 @dataclass(frozen=True)
@@ -48,12 +50,34 @@ class Workload:
             for first in range(0, len(places), size):
                 chosen = places[first : first + size]
                 tokens = torch.tensor([self.items[place].tokens for place in chosen])
-                yield Batch(np.array(chosen), tokens[:, :-1], tokens[:, start:])
+                yield self._batch(np.array(chosen), tokens, start)
+
+    def _batch(self, items: np.ndarray, tokens: Tensor, start: int) -> Batch:
+        return Batch(items, tokens[:, :-1], tokens[:, start:], slice(start - 1, None))
 
     @property
     def tokens(self) -> int:
         """That the model reads."""
         return sum(len(item.tokens) - 1 for item in self.items)
+
+
+@dataclass(frozen=True)
+class EnclosedWorkload(Workload):
+    """For a model that reads a window whole. With a `mask` it is scored where that hides the text."""
+
+    closing: int  # tokens that follow the text, such as [SEP]
+    mask: int | None
+
+    def _batch(self, items: np.ndarray, tokens: Tensor, start: int) -> Batch:
+        if self.mask is None:
+            return Batch(items, tokens, tokens, slice(None))
+        inputs, places = tokens.clone(), slice(start, tokens.shape[1] - self.closing, MASK_STRIDE)
+        inputs[:, places] = self.mask
+        return Batch(items, inputs, tokens[:, places], places)
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(item.tokens) for item in self.items)
 
 
 def last_logits(model: Any, tokens: Tensor, count: int) -> Tensor:
@@ -66,17 +90,37 @@ def last_logits(model: Any, tokens: Tensor, count: int) -> Tensor:
 
 def text_items(paths: Sequence[Path], tokenizer: Any, context: int, limit: int) -> list[Item]:
     """Up to `limit` tokens, an equal share from the start of each file. No window spans two documents."""
-    items: list[Item] = []
-    opening = _opening(tokenizer)
-    share = -(-limit // max(1, len(paths)))
-    for document in (document for path in paths for document in _documents(path, tokenizer, share)):
-        stride = context - len(opening)
-        for first in range(0, len(document), stride):
-            if len(tokens := opening + document[first : first + stride]) > 1:
-                items.append(Item(len(items), tokens, 1))
-    if not items:
+    opening, _ = _special_tokens(tokenizer)
+    windows = _windows(paths, tokenizer, context, limit, opening, [])
+    return [Item(unit, tokens, 1) for unit, tokens in enumerate(windows)]
+
+
+def enclosed_workload(
+    paths: Sequence[Path], tokenizer: Any, context: int, limit: int, vocabulary: int, mask: int | None = None
+) -> Workload:
+    """Windows as in `text_items`, each between the special tokens that an encoder expects."""
+    if context > tokenizer.model_max_length:  # RoBERTa's config counts two positions that no token can have
+        raise GramletError(f"context must be at most the tokenizer's limit of {tokenizer.model_max_length}")
+    opening, closing = _special_tokens(tokenizer)
+    windows = _windows(paths, tokenizer, context, limit, opening, closing)
+    items = [Item(unit, tokens, len(opening)) for unit, tokens in enumerate(windows)]
+    return EnclosedWorkload(items, vocabulary, len(closing), mask)
+
+
+def _windows(
+    paths: Sequence[Path], tokenizer: Any, context: int, limit: int, opening: list[int], closing: list[int]
+) -> list[list[int]]:
+    share, stride = -(-limit // max(1, len(paths))), context - len(opening) - len(closing)
+    windows = [
+        tokens
+        for path in paths
+        for document in _documents(path, tokenizer, share)
+        for first in range(0, len(document), stride)
+        if len(tokens := opening + document[first : first + stride] + closing) > 1
+    ]
+    if not windows:
         raise GramletError(f"{', '.join(map(str, paths))} is empty: it has no two tokens in a row")
-    return items
+    return windows
 
 
 def _documents(path: Path, tokenizer: Any, limit: int) -> list[list[int]]:
@@ -91,10 +135,13 @@ def _documents(path: Path, tokenizer: Any, limit: int) -> list[list[int]]:
     return documents
 
 
-def _opening(tokenizer: Any) -> list[int]:
-    """What the tokenizer puts before any text, such as a BOS token."""
+def _special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """What the tokenizer puts before any text and after it, such as [CLS] and [SEP]."""
     bare, full = (tokenizer("a", add_special_tokens=special)["input_ids"] for special in (False, True))
-    return full[: full.index(bare[0])] if bare else []
+    if not bare:
+        return [], []
+    start = full.index(bare[0])
+    return full[:start], full[start + len(bare) :]
 
 
 def fact_items(facts: Sequence[Fact], tokenizer: Any, prompt: str | None, context: int) -> list[Item]:
@@ -109,7 +156,7 @@ def fact_items(facts: Sequence[Fact], tokenizer: Any, prompt: str | None, contex
     ]
     asked = tokenizer(prompts, add_special_tokens=False)["input_ids"]
     answered = tokenizer([text for _, text in pairs], add_special_tokens=False)["input_ids"]
-    items, opening = [], _opening(tokenizer)
+    items, (opening, _) = [], _special_tokens(tokenizer)
     for (unit, text), tokens in zip(pairs, answered, strict=True):
         # The prompt's last token may merge with the answer's first.
         start = len(opening) + len(list(takewhile(bool, map(operator.eq, asked[unit], tokens))))

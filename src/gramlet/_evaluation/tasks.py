@@ -1,0 +1,224 @@
+"""What a model's outputs are, and so how they are scored: as predictions of tokens, or as vectors."""
+
+import inspect
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+from gramlet._errors import GramletError
+from gramlet._evaluation import statistics
+from gramlet._evaluation.comparison import Judge, Tallies
+from gramlet._sources.config import integer
+from gramlet._sources.tensors import Checkpoint
+from gramlet._text.workloads import Batch, Workload, enclosed_workload, last_logits, text_items
+
+CHUNK_LOGITS = 2**17  # compared at a time, to stay in the cache
+KL_TAIL = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "p99.9": 0.999, "max": 1.0}
+COSINE_TAIL = {"p50": 0.5, "p10": 0.1, "p1": 0.01, "p0.1": 0.001, "min": 0.0}
+# sentence-transformers' files
+POOLING_FILE, SENTENCE_FILE = "1_Pooling/config.json", "sentence_bert_config.json"
+POOLINGS = {
+    "mean": lambda states: states.mean(dim=1),
+    "cls": lambda states: states[:, 0],
+    "lasttoken": lambda states: states[:, -1],
+    "max": lambda states: states.amax(dim=1),
+}
+
+
+class Task(ABC):
+    name: str
+    loss: str  # the figure that ranks variants
+    pooling: str | None = None
+    context: int | None = None  # the window that the model is meant for, where it says so
+    notes: Sequence[str] = ()
+
+    @abstractmethod
+    def workload(
+        self, paths: Sequence[Path], tokenizer: Any, context: int, limit: int, vocabulary: int
+    ) -> Workload: ...
+
+    @abstractmethod
+    def outputs(self, model: Any, batch: Batch) -> Tensor: ...
+
+    @abstractmethod
+    def judge_by(self, original: Tensor, batch: Batch) -> Judge: ...
+
+    @abstractmethod
+    def figures(self, own: Tallies, original: Tallies) -> dict[str, Any]: ...
+
+    def losses(self, own: Tallies) -> Any:
+        """Each item's share of the mean loss, but for a common factor."""
+        return own.totals(self.loss)
+
+
+class NextToken(Task):
+    name, loss = "next-token", "kl"
+
+    def workload(
+        self, paths: Sequence[Path], tokenizer: Any, context: int, limit: int, vocabulary: int
+    ) -> Workload:
+        return Workload(text_items(paths, tokenizer, context, limit), vocabulary)
+
+    def outputs(self, model: Any, batch: Batch) -> Tensor:
+        return last_logits(model, batch.inputs, batch.targets.shape[1])
+
+    def judge_by(self, original: Tensor, batch: Batch) -> Judge:
+        step = max(1, CHUNK_LOGITS // original.shape[-1])
+        references = [_log_probabilities(chunk) for chunk in original.flatten(0, 1).split(step)]
+        chances, likeliest = [reference.exp() for reference in references], _likeliest(original)
+        targets = batch.targets.flatten().to(original.device)
+
+        def judge(logits: Tensor) -> dict[str, Tensor]:
+            kl, surprise, best = [], [], _likeliest(logits)
+            chunks = logits.flatten(0, 1).split(step), references, chances, targets[:, None].split(step)
+            for chunk, reference, chance, target in zip(*chunks, strict=True):
+                own = _log_probabilities(chunk)
+                surprise.append(-own.gather(1, target)[:, 0])
+                kl.append(torch.sub(reference, own, out=own).mul_(chance).sum(dim=-1))
+            return {
+                "kl": torch.cat(kl).clamp_min(0),  # rounding can take a tiny one below
+                "surprise": torch.cat(surprise),
+                "agreed": best == likeliest,
+                "correct": best == targets,
+            }
+
+        return judge
+
+    def figures(self, own: Tallies, original: Tallies) -> dict[str, Any]:
+        added = own.totals("surprise") - original.totals("surprise")
+        return divergence(own) | {
+            "agreement": statistics.within(own.mean("agreed"), 0, 1),
+            "perplexity": statistics.exponential(own.mean("surprise")),
+            "perplexity_ratio": statistics.exponential(statistics.ratio(added, own.counts)),
+        }
+
+
+class MaskedToken(NextToken):
+    """The same figures, at tokens that the model cannot see."""
+
+    name = "masked-token"
+
+    def workload(
+        self, paths: Sequence[Path], tokenizer: Any, context: int, limit: int, vocabulary: int
+    ) -> Workload:
+        if tokenizer.mask_token_id is None:
+            raise GramletError("this model fills in masked tokens, and its tokenizer has no mask token")
+        return enclosed_workload(paths, tokenizer, context, limit, vocabulary, tokenizer.mask_token_id)
+
+    def outputs(self, model: Any, batch: Batch) -> Tensor:
+        return model(batch.inputs.to(model.device)).logits[:, batch.places]
+
+
+class Encoding(Task):
+    """The last hidden states, token by token and pooled over each window."""
+
+    name, loss = "encoding", "pooled_distance"
+    pooling: str
+
+    def __init__(self, source: Checkpoint, unused_head: str | None) -> None:
+        files = source.store.files
+        self.pooling = _pooling(source)
+        if SENTENCE_FILE in files and (settings := source.read_json(SENTENCE_FILE)).get("max_seq_length"):
+            self.context = integer(settings, "max_seq_length", least=4)
+        later = unused_head or next((m[0] for f in files if (m := re.match(r"\d+_Dense", f))), None)
+        self.notes = [f"The cosines are of the encoder's states, before {later}."] if later else []
+
+    def workload(
+        self, paths: Sequence[Path], tokenizer: Any, context: int, limit: int, vocabulary: int
+    ) -> Workload:
+        return enclosed_workload(paths, tokenizer, context, limit, vocabulary)
+
+    def outputs(self, model: Any, batch: Batch) -> Tensor:
+        return model.base_model(batch.inputs.to(model.device))[0]
+
+    def judge_by(self, original: Tensor, batch: Batch) -> Judge:
+        pool, reference = POOLINGS[self.pooling], original.cpu().double()
+
+        def judge(states: Tensor) -> dict[str, Tensor]:
+            own = states.cpu().double()
+            pooled = _cosine_distance(pool(own), pool(reference))
+            return {
+                "distance": _cosine_distance(own, reference),
+                "pooled_distance": pooled[:, None].expand(own.shape[:2]),
+            }
+
+        return judge
+
+    def losses(self, own: Tallies) -> Any:
+        return own.totals(self.loss) / own.counts  # a window gives one vector, however long it is
+
+    def figures(self, own: Tallies, original: Tallies) -> dict[str, Any]:
+        cosines = 1 - own.figures["distance"]
+        return {
+            "cosine": statistics.within(statistics.ratio(1 - self.losses(own)), -1, 1),
+            "token_cosine": statistics.within(
+                statistics.ratio(own.counts - own.totals("distance"), own.counts), -1, 1
+            ),
+            "token_cosine_tail": statistics.quantiles(cosines, own.owners, COSINE_TAIL),
+        }
+
+
+def divergence(own: Tallies) -> dict[str, Any]:
+    return {
+        "kl": statistics.within(own.mean("kl"), 0),
+        "kl_tail": statistics.quantiles(own.figures["kl"], own.owners, KL_TAIL),
+    }
+
+
+def task_of(source: Checkpoint) -> Task:
+    """From the config alone, so that a model that cannot be scored is refused before it is loaded."""
+    names = source.config.get("architectures")
+    stock = getattr(transformers, str(names[0]), None) if names and isinstance(names, list) else None
+    if not (isinstance(stock, type) and issubclass(stock, transformers.PreTrainedModel)):
+        return NextToken()  # gramlet's own models; loading refuses any other
+    name, inputs = stock.__name__, inspect.signature(stock.forward).parameters
+    refusal = f"cannot evaluate {source}: a {name}"
+    if "decoder_input_ids" in inputs:
+        raise GramletError(f"{refusal} has an encoder and a decoder, and needs pairs of texts")
+    if "input_ids" not in inputs or ("pixel_values" in inputs and "past_key_values" not in inputs):
+        raise GramletError(f"{refusal} does not run on text alone")
+    if name.endswith("ForMaskedLM"):
+        return MaskedToken()
+    if not stock.can_generate():
+        return Encoding(source, None if name.endswith("Model") else f"the head of {name}")
+    config: Any = stock.config_class
+    if config in transformers.MODEL_FOR_MASKED_LM_MAPPING and not source.config.get("is_decoder"):
+        raise GramletError(f"{refusal} without is_decoder in its config sees the tokens that it predicts")
+    return NextToken()
+
+
+def _pooling(source: Checkpoint) -> str:
+    """As a sentence-transformers checkpoint asks, and otherwise the mean."""
+    if not {POOLING_FILE, POOLING_FILE.partition("/")[0]} & set(source.store.files):
+        return "mean"
+    settings = source.read_json(POOLING_FILE)
+    flags = [key for key, chosen in settings.items() if key.startswith("pooling_mode_") and chosen]
+    # Dividing by the root of the length, and not by the length, changes no cosine.
+    modes = [re.sub(r"^pooling_mode_|(_sqrt_len)?_tokens?$", "", flag) for flag in flags]
+    if (mode := " and ".join(modes) or str(settings.get("pooling_mode"))) not in POOLINGS:
+        raise GramletError(f"{POOLING_FILE} of {source} pools by {mode}, and not by {' or '.join(POOLINGS)}")
+    return mode
+
+
+def _log_probabilities(logits: Tensor) -> Tensor:
+    """Finite even for tokens that a model rules out, so that they add nothing to a KL."""
+    return logits.log_softmax(dim=-1, dtype=torch.float32).clamp_min_(torch.finfo(torch.float32).min)
+
+
+def _likeliest(logits: Tensor) -> Tensor:
+    """[tokens]. NumPy's argmax is vectorised, and several times faster than torch's on a CPU."""
+    if logits.is_cpu and logits.dtype == torch.float32:
+        return torch.from_numpy(logits.numpy().argmax(axis=-1)).flatten()
+    return logits.argmax(dim=-1).flatten()
+
+
+def _cosine_distance(first: Tensor, second: Tensor) -> Tensor:
+    distance = (1 - F.cosine_similarity(first, second, dim=-1, eps=1e-30)).clamp_min(0)
+    return distance.where((first != second).any(dim=-1), 0)

@@ -1,0 +1,147 @@
+"""Sizes, baselines of equal size, the limit on KL, and what the output opens with."""
+
+import json
+import pickle
+import shutil
+
+import gguf
+import pytest
+import torch
+import torch.nn.functional as F
+from stock_models import EMBEDDING, load_stock, logits, save_model
+from tiny_models import WORDS
+
+import gramlet
+from gramlet import GramletError
+from gramlet._cli.demo import write_reference_text
+from gramlet._cli.evaluate import print_results
+from gramlet._evaluation.baselines import METHODS
+from gramlet._evaluation.report import render_report
+
+SHORT = {"context": 16, "max_tokens": 160}
+
+
+@pytest.fixture(scope="module")
+def tied(world, tmp_path_factory):
+    """A model of 128 x 64 tied values, its text, and packs by their bits."""
+    folder, made = tmp_path_factory.mktemp("tied"), world("qwen_exp")
+    model = save_model(folder / "model", "llama_tied", hidden_size=64)
+    for file in made.model.glob("tokenizer*"):
+        shutil.copy(file, model)
+    packs = {
+        bits: gramlet.compress(model, folder / f"cp{bits}", bits=bits, tensor=EMBEDDING, effort="fast").path
+        for bits in (1, 2, 4)
+    }
+    return model, made.text, packs
+
+
+@pytest.fixture(scope="module")
+def results(tied):
+    model, text, packs = tied
+    return gramlet.evaluate(model, list(packs.values()), text=text, **SHORT)
+
+
+def named(results):
+    return {variant["name"]: variant for variant in results["text"]["variants"]}
+
+
+def test_sizes_are_those_of_the_weights_and_of_the_pack(tied, results):
+    model, _, packs = tied
+    found, packed = named(results), gramlet.inspect(packs[2])["bytes"]
+    whole = 4 * load_stock(model).num_parameters()
+    assert (found["original"]["model_bytes"], found["original"]["bits_per_value"]) == (whole, 32)
+    assert found["cp2"]["model_bytes"] == whole - 4 * 128 * 64 + packed
+    assert found["cp2"]["bits_per_value"] == 8 * packed / (128 * 64)
+    assert found["Q4_0"]["bits_per_value"] == 4.5
+
+
+def test_each_pack_meets_each_method_at_its_own_size(results):
+    found = named(results)
+    assert len(found) == len(results["text"]["variants"])
+    for pack in ("cp1", "cp2", "cp4"):
+        peers = {v["baseline"]: v["bytes"] for v in found.values() if pack in v["sized_for"]}
+        assert set(METHODS) < set(peers) and len(peers) == len(METHODS) + 1
+        assert min(peers.values()) >= found[pack]["bytes"]
+        assert max(peers["best-step"], peers["codebook"]) < found[pack]["bytes"] + 128  # a byte a row
+    assert found["best-step"]["sized_for"] == ["cp2"]
+    assert found["min-max"]["sized_for"] == ["cp1", "cp2"]  # it never has fewer than 2 bits
+    assert found["best-step for cp4"]["kl"]["value"] < found["best-step"]["kl"]["value"] / 4
+
+
+def test_q4_0_costs_what_it_costs_a_stock_model(tied, results):
+    model, text, _ = tied
+    tokens = torch.tensor([WORDS.index(word) for word in text.read_text().split()[:160]]).view(-1, 16)
+    stock, kind = load_stock(model), gguf.GGMLQuantizationType.Q4_0
+    before = logits(stock, tokens[:, :-1]).flatten(0, 1).log_softmax(-1)
+    rows = stock.get_parameter(EMBEDDING).detach().numpy()
+    rows[:] = gguf.dequantize(gguf.quantize(rows, kind), kind)
+    after = logits(stock, tokens[:, :-1]).flatten(0, 1).log_softmax(-1)
+    expected = F.kl_div(after, before, log_target=True, reduction="batchmean")
+    assert named(results)["Q4_0"]["kl"]["value"] == pytest.approx(float(expected), rel=1e-3)
+
+
+def test_a_tied_table_is_decoded_once_however_many_batches_read_it(tied, monkeypatch):
+    model, text, packs = tied
+    monkeypatch.setattr("gramlet._text.workloads.BATCH_TOKENS", 16)
+    sizes, lookup = [], gramlet.Table.lookup
+    monkeypatch.setattr(
+        gramlet.Table,
+        "lookup",
+        lambda table, ids, *a, **k: sizes.append(len(ids)) or lookup(table, ids, *a, **k),
+    )
+    gramlet.evaluate(model, packs[2], text=text, baselines=[], **SHORT)
+    assert sizes.count(1) == 10 and sizes.count(128) <= 2  # matching the pack to the model reads it too
+
+
+def test_terminal_and_report_open_with_the_verdict(results, capsys):
+    print_results(results)
+    printed, page, pack = capsys.readouterr().out, render_report(results), named(results)["cp2"]
+    assert max(map(len, printed.splitlines())) <= 100
+    figures = [
+        f"cp2: {pack['bits_per_value']:.2f} bits a value",
+        f"{pack['model_bytes'] / 1e3:.1f} kB",
+        f"{pack['kl']['value']:.3g} [",
+        f"past {pack['kl_tail']['p99']['value']:.3g}",
+        f"to {pack['perplexity']['value']:.2f}",
+        "of Q4_0 at 4.50 bits",
+    ]
+    opening, top = printed[: printed.index("windows of text")], page[: page.index("<h2>")]
+    assert all(figure in opening and figure in top for figure in figures)
+    assert "<svg" in top
+    marks = [
+        (line.index("#"), row) for row, line in enumerate(opening.splitlines()) if "|" in line and "#" in line
+    ]
+    assert len(marks) == 3 and marks == sorted(marks)  # the larger a pack, the lower it stands
+
+
+def test_the_limit_is_a_gate_after_everything_is_shown_and_written(tied, results, cli, tmp_path):
+    model, text, packs = tied
+    limit = 2 * named(results)["cp4"]["kl"]["value"]
+    passed = gramlet.evaluate(model, packs[4], text=text, baselines=["zeroed"], max_kl=limit, **SHORT)
+    assert passed["limit"] == {"max_kl": limit, "passed": True, "failures": []}
+
+    options = ["--text", text, "--context", 16, "--max-tokens", 160, "--json", "r.json", "--report", "r.html"]
+    ended = cli("eval", model, "--pack", packs[4], "--pack", packs[1], "--max-kl", limit, *options, status=1)
+    assert "error: KL is past the limit" in ended.stderr and "cp4" not in ended.stderr
+    assert "cp4: " in ended.stdout and "Failed" in (tmp_path / "r.html").read_text()
+    assert [f["name"] for f in json.loads((tmp_path / "r.json").read_text())["limit"]["failures"]] == ["cp1"]
+
+
+def test_a_ladder_is_limited_as_a_whole_and_at_the_budgets_asked_for(world):
+    made = world("engram")
+
+    def failures(**options):
+        with pytest.raises(GramletError, match="past the limit of 0") as raised:
+            gramlet.evaluate(
+                made.model, made.ladder, text=made.text, baselines=[], max_kl=0, **SHORT, **options
+            )
+        return [f["name"] for f in pickle.loads(pickle.dumps(raised.value)).results["limit"]["failures"]]
+
+    assert failures() == ["ladder, level 4"]
+    assert failures(bits_read=[1.5]) == ["ladder, level 4", "ladder, damage at 1.5"]
+
+
+def test_the_demo_fits_and_scores_on_different_paragraphs(tmp_path):
+    fitting, scoring = (set(path.read_text("utf-8").split("\n\n")) for path in write_reference_text(tmp_path))
+    assert min(len(fitting), len(scoring)) > 500
+    assert not fitting & scoring
