@@ -36,11 +36,15 @@ class Switchboard:
 
 
 class DecodedHead(nn.Module):
-    """An output head that decodes each table once. Serving saves that memory, and evaluation the time."""
+    """An output head that decodes each table once, where serving would rather save the memory.
+
+    Each call overwrites the logits of the last: fresh pages for them would cost a quarter of the product.
+    """
 
     def __init__(self, head: TableHead, matrices: dict[Any, Tensor]) -> None:
         super().__init__()
         self.rows, self.bias, self._matrices = head.rows, head.bias, matrices
+        self._logits = torch.empty(0)
 
     @property
     def weight(self) -> Tensor:
@@ -50,4 +54,8 @@ class DecodedHead(nn.Module):
         table: Any = self.rows.table
         if table not in self._matrices:
             self._matrices[table] = torch.from_numpy(table.whole()).to(hidden.dtype)
-        return nn.functional.linear(hidden, self._matrices[table].to(hidden.device), self.bias)
+        shape = (*hidden.shape[:-1], table.rows)
+        if self._logits.shape != shape:
+            self._logits = hidden.new_empty(shape)
+        torch.matmul(hidden, self._matrices[table].to(hidden.device).T, out=self._logits)
+        return self._logits if self.bias is None else self._logits.add_(self.bias)

@@ -70,21 +70,20 @@ class NextToken(Task):
         return last_logits(model, batch.inputs, batch.targets.shape[1])
 
     def judge_by(self, original: Tensor, batch: Batch) -> Judge:
-        step = max(1, CHUNK_LOGITS // original.shape[-1])
-        references = [_log_probabilities(chunk) for chunk in original.flatten(0, 1).split(step)]
-        chances, likeliest = [reference.exp() for reference in references], _likeliest(original)
+        reference, likeliest = _log_probabilities(original.flatten(0, 1)), _likeliest(original)
         targets = batch.targets.flatten().to(original.device)
+        step = max(1, CHUNK_LOGITS // original.shape[-1]) if original.is_cpu else len(targets)
 
         def judge(logits: Tensor) -> dict[str, Tensor]:
-            kl, surprise, best = [], [], _likeliest(logits)
-            chunks = logits.flatten(0, 1).split(step), references, chances, targets[:, None].split(step)
-            for chunk, reference, chance, target in zip(*chunks, strict=True):
-                own = _log_probabilities(chunk)
-                surprise.append(-own.gather(1, target)[:, 0])
-                kl.append(torch.sub(reference, own, out=own).mul_(chance).sum(dim=-1))
+            flat, best = logits.flatten(0, 1), _likeliest(logits)
+            kl, surprise = reference.new_empty(2, len(flat))
+            for part in (slice(at, at + step) for at in range(0, len(flat), step)):
+                own = _log_probabilities(flat[part])
+                surprise[part] = -own.gather(1, targets[part, None])[:, 0]
+                kl[part] = torch.sub(reference[part], own, out=own).mul_(reference[part].exp()).sum(dim=-1)
             return {
-                "kl": torch.cat(kl).clamp_min(0),  # rounding can take a tiny one below
-                "surprise": torch.cat(surprise),
+                "kl": kl.clamp_min(0),  # rounding can take a tiny one below
+                "surprise": surprise,
                 "agreed": best == likeliest,
                 "correct": best == targets,
             }
