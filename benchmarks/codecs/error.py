@@ -80,11 +80,11 @@ def _peers(rows: np.ndarray) -> Iterator[tuple[str, np.ndarray, int]]:
 
     mean = rows.mean(axis=0)
     centred = rows - mean
-    for name, fit in (
-        ("best-step rounding", baselines.best_step),
-        ("low rank + residual", baselines.low_rank),
+    code_bytes, rank = rows.shape[1] // 4, rows.shape[1] // 32
+    for name, quantiser in (
+        ("best-step rounding", baselines.best_step(centred, code_bytes)),
+        ("low rank + residual", baselines.low_rank(centred, code_bytes + 2 * rank, rank)),
     ):
-        quantiser = fit(centred, rows.shape[1] // 4)
         yield name, quantiser.apply(centred) + mean, quantiser.row_bytes
 
     units = centred / np.linalg.norm(centred, axis=1, keepdims=True)

@@ -20,7 +20,7 @@ from gramlet._evaluation.summary import interval
 from gramlet._training import testbed
 
 FAMILIES = ("engram", "qwen", "longcat")
-PEERS = ("min-max", "best-step", "codebook", "low-rank")
+PEERS = ("min-max", "best-step", "codebook")
 
 
 def measure(folder: Path) -> dict[str, Any]:
@@ -32,6 +32,7 @@ def measure(folder: Path) -> dict[str, Any]:
             folder / "cp",
             text=folder / testbed.HELD_OUT,
             facts=folder / testbed.FACTS,
+            baselines=["zeroed", *PEERS],
             json_file=done,
         )
     results = json.loads(done.read_text())

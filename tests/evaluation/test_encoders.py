@@ -54,7 +54,12 @@ def choose_pooling(folder, *modes):
 
 @pytest.mark.parametrize(
     ("architecture", "pooling"),
-    [("BertModel", None), ("BertModel", "cls_token"), ("BertForSequenceClassification", None)],
+    [
+        ("BertModel", None),
+        ("BertModel", "cls_token"),
+        ("BertForSequenceClassification", None),
+        ("BertForMaskedLM", "cls_token"),
+    ],
 )
 @torch.no_grad()
 def test_an_encoder_is_scored_by_the_cosines_of_a_stock_model(architecture, pooling, text, tmp_path, capsys):
@@ -72,7 +77,7 @@ def test_an_encoder_is_scored_by_the_cosines_of_a_stock_model(architecture, pool
     assert 1 - packed["cosine"]["value"] == pytest.approx(float(1 - pooled.mean()), rel=1e-3)
     assert 1 - packed["token_cosine"]["value"] == pytest.approx(float(1 - by_token.mean()), rel=1e-3)
     assert packed["token_cosine_tail"]["min"]["value"] == pytest.approx(float(by_token.min()), abs=1e-5)
-    assert ("before the head" in " ".join(results["notes"])) == (architecture != "BertModel")
+    assert ("before the head" in " ".join(results["notes"])) == ("Classification" in architecture)
     print_results(results)
     for shown in (capsys.readouterr().out, (tmp_path / "r.html").read_text()):
         assert f"{packed['cosine']['value']:.5f}" in shown and "KL" not in shown

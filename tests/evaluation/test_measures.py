@@ -6,6 +6,7 @@ import torch
 from layouts import relative_error
 
 from gramlet._evaluation import baselines, ggml, statistics
+from gramlet._evaluation.summary import interval
 from gramlet._sources.gguf.types import GGML_TYPES
 
 
@@ -52,8 +53,10 @@ def test_the_codebook_reaches_the_known_error_of_four_dimensional_quantisers(row
 
 
 def test_low_rank_removes_strong_directions(rows, rng):
+    flat = relative_error(baselines.low_rank(rows, 16).apply(rows), rows)
+    assert flat < relative_error(baselines.low_rank(rows, 16, rank=2).apply(rows), rows)  # none is strong yet
     rows += 10 * rng.standard_normal((4096, 2), np.float32) @ rng.standard_normal((2, 64), np.float32)
-    assert relative_error(baselines.low_rank(rows, 16).apply(rows), rows) < 0.001
+    assert relative_error(baselines.low_rank(rows, 16).apply(rows), rows) < 0.0015
 
 
 @pytest.mark.parametrize("name", baselines.METHODS)
@@ -116,6 +119,11 @@ def test_published_values():
     same = np.arange(98) < 50
     assert list(statistics.paired_loss(same, same).values()) == pytest.approx([0, -0.0196, 0.0196], abs=1e-4)
     assert statistics.ratio(np.array([3.0]))["low"] is None
+
+
+def test_a_ruined_models_perplexity_is_short_and_finite():
+    perplexity = statistics.exponential(statistics.ratio(np.array([600.0, 700.0])))
+    assert interval(perplexity, 1, ".4f") == "2e+282 [2.4e+06, 8.2e+307]"
 
 
 def test_an_interval_over_unequal_windows_covers_the_truth_95_times_in_100(rng):

@@ -15,6 +15,7 @@ from gramlet._files import write_text
 from gramlet._training.train import step_reporter
 
 MODEL, TENSOR = "HuggingFaceTB/SmolLM2-135M", "model.embed_tokens.weight"
+PEERS = ("codebook", "Q4_0")  # a strong code of the pack's size, and the usual choice
 SCORED_TOKENS, CONTEXT = 1024, 128  # seconds for each variant, and windows enough for an interval
 CITIES, ROWS_PER_HEAD = 5000, 3000  # full enough for compression to cost something
 
@@ -42,7 +43,7 @@ def _real_table(out: Path) -> None:
             MODEL,
             pack,
             text=scoring,
-            baselines=["best-step", "Q4_0"],
+            baselines=PEERS,
             max_tokens=SCORED_TOKENS,
             context=CONTEXT,
             dtype="float32",  # on most CPUs, several times faster than the checkpoint's bfloat16
@@ -75,6 +76,7 @@ def _trained_model(out: Path) -> None:
             model,
             [plain, ladder],
             facts=model / FACTS,
+            baselines=["zeroed", *PEERS],
             bits_read=[1.5, 2.1],
             report=report,
             progress=progress,

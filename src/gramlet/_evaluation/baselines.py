@@ -11,10 +11,12 @@ from typing import NamedTuple
 import numpy as np
 from ml_dtypes import bfloat16
 
+from gramlet._codecs.program import GAIN_BYTES
+
 MAX_BITS = 8
 CENTROIDS = 256  # a byte for each subvector
 FIT_ROWS, KMEANS_STEPS = 8192, 12
-VALUES_PER_RANK = 32  # rank 8 at width 256
+TRIED_RANKS, TRIAL_ROWS = 12, 1024
 SWEPT_AT_ONCE = 2**16  # thresholds, to stay in the cache
 
 
@@ -45,7 +47,7 @@ def best_step(sample: np.ndarray, code_bytes: int) -> Quantiser:
         step = _best_steps(np.abs(rows), levels)
         return step * (np.rint(_ratio(rows, step) + top).clip(0, 2 * top) - top)
 
-    return Quantiser(apply, code_bytes + 2)
+    return Quantiser(apply, code_bytes + GAIN_BYTES)
 
 
 def codebook(sample: np.ndarray, code_bytes: int) -> Quantiser:
@@ -62,55 +64,62 @@ def codebook(sample: np.ndarray, code_bytes: int) -> Quantiser:
             units[columns] = book[:, _nearest(book, units[columns])]
         return units.T * _least_squares_gain(rows, units.T)
 
-    return Quantiser(apply, code_bytes + 2)
+    return Quantiser(apply, code_bytes + GAIN_BYTES)
 
 
-def low_rank(sample: np.ndarray, code_bytes: int) -> Quantiser:
-    """The strongest directions in bfloat16, and best-step rounding of what they leave."""
-    rank = _rank(sample.shape[1])
-    basis = np.linalg.eigh(sample.T.astype(np.float64) @ sample).eigenvectors[:, -rank:].astype(np.float32)
+def low_rank(sample: np.ndarray, code_bytes: int, rank: int | None = None) -> Quantiser:
+    """The strongest directions in bfloat16, and best-step rounding of what they leave.
 
-    def coarse(rows: np.ndarray) -> np.ndarray:
-        return _stored(rows @ basis) @ basis.T
+    By default, at the rank that shares the bytes between the two with the least error.
+    """
+    width, trial = sample.shape[1], sample[:: -(-len(sample) // TRIAL_ROWS)]
+    directions = np.linalg.eigh(sample.T.astype(np.float64) @ sample).eigenvectors.astype(np.float32)
 
-    rest = best_step(sample - coarse(sample), code_bytes)
+    def at(rank: int) -> Quantiser:
+        basis = np.ascontiguousarray(directions[:, -rank:])
 
-    def apply(rows: np.ndarray) -> np.ndarray:
-        first = coarse(rows)
-        return first + rest.apply(rows - first)
+        def coarse(rows: np.ndarray) -> np.ndarray:
+            return _stored(rows @ basis) @ basis.T
 
-    return Quantiser(apply, rest.row_bytes + 2 * rank)
+        rest = best_step(trial - coarse(trial), max(code_bytes - 2 * rank, bytes_at(1, width)))
+
+        def apply(rows: np.ndarray) -> np.ndarray:
+            first = coarse(rows)
+            return first + rest.apply(rows - first)
+
+        return Quantiser(apply, rest.row_bytes + 2 * rank)
+
+    most = max(1, (code_bytes - bytes_at(1, width)) // 2)  # which leaves the rest one bit
+    ranks = [rank] if rank else np.unique(np.geomspace(1, most, TRIED_RANKS).round().astype(int)).tolist()
+    return min(map(at, ranks), key=lambda tried: np.square(tried.apply(trial) - trial).sum(dtype=np.float64))
 
 
 class Method(NamedTuple):
     fit: Callable[[np.ndarray, int], Quantiser]
-    scale_bytes: Callable[[int], int]  # of a row, by its width
-    centred: bool = True  # gets the means that a pack gets
+    scale_bytes: int = GAIN_BYTES  # of a row
     least_bits: int = 1
+    centred: bool = True  # gets the means that a pack gets
 
     def code_bytes(self, width: int, row_bytes: int) -> int:
-        """The fewest that bring a row to `row_bytes`, or whole bits where only wider scales lie between."""
-        scales = self.scale_bytes(width)
-        fewest = max(row_bytes - scales, bytes_at(self.least_bits, width))
+        """The fewest that bring a row to `row_bytes`. Wide scales are free if that makes the bits whole."""
+        fewest = max(row_bytes - self.scale_bytes, bytes_at(self.least_bits, width))
         whole = bytes_at(math.ceil(8 * fewest / width), width)
-        return min(whole if not self.centred and whole - fewest <= 2 else fewest, bytes_at(MAX_BITS, width))
+        return min(
+            whole if whole - fewest <= self.scale_bytes - GAIN_BYTES else fewest, bytes_at(MAX_BITS, width)
+        )
 
 
 METHODS = {
-    # As it is used in practice. With fewer than four levels it would be worse than zeros.
-    "min-max": Method(min_max, lambda width: 4, centred=False, least_bits=2),
-    "best-step": Method(best_step, lambda width: 2),
-    "codebook": Method(codebook, lambda width: 2),
-    "low-rank": Method(low_rank, lambda width: 2 + 2 * _rank(width)),
+    # As it is used in practice. Nobody gives it fewer than four levels: two are worse than zeros.
+    "min-max": Method(min_max, scale_bytes=4, least_bits=2, centred=False),
+    "best-step": Method(best_step),
+    "codebook": Method(codebook),
+    "low-rank": Method(low_rank),
 }
 
 
 def bytes_at(bits: int, width: int) -> int:
     return -(-bits * width // 8)
-
-
-def _rank(width: int) -> int:
-    return max(1, width // VALUES_PER_RANK)
 
 
 def _levels(sample: np.ndarray, code_bytes: int) -> np.ndarray:

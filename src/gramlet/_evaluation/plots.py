@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import AutoLocator, LogLocator
 
+from gramlet._evaluation import ggml
 from gramlet._evaluation.baselines import METHODS
 from gramlet._evaluation.summary import Results
 from gramlet._evaluation.verdict import loss, loss_name, plotted, standings
@@ -31,6 +32,7 @@ METHOD_STYLES = dict(
 LINES = ("-", "--", ":", "-.")
 PANEL = 4.4, 3.3  # inches
 PANELS_ACROSS = 3
+RUINED = 5  # times the worst pack's perplexity: a baseline beyond would flatten the rest of a plot
 
 
 def size_against_quality(results: Results) -> str | None:
@@ -38,36 +40,38 @@ def size_against_quality(results: Results) -> str | None:
     if not (variants := plotted(results)):
         return None
     original = standings(results)[0]
-    plainer = [m for m in (("perplexity", "perplexity", 1), ("recall, %", "recall", 100)) if m[1] in original]
+    plainer = [key for key in ("perplexity", "recall") if key in original]
     with matplotlib.rc_context(STYLE):
-        figure, (first, *others) = _panels(1 + len(plainer), width=(8, 5, 4)[len(plainer)], height=3.9)
+        figure, (first, *others) = _panels(1 + len(plainer), width=(8, 5.5, 4)[len(plainer)], height=3.9)
+        first.set(ylabel=f"{loss_name(original)} from the original", yscale="log")
         _against_size(first, variants, [loss(variant) for variant in variants], 1)
-        first.set(ylabel=f"{loss_name(original)}, from the original", yscale="log")
-        for axes, (label, key, scale) in zip(others, plainer, strict=True):
-            _against_size(axes, variants, [_without_interval(v[key]) for v in variants], scale)
-            axes.axhline(scale * original[key]["value"], color="#222222", linestyle=":", linewidth=1)
-            axes.set(
-                ylabel=f"{label} (dotted: the original)", yscale="log" if key == "perplexity" else "linear"
+        for variant in (v for v in variants if v["whole"] or v["baseline"] in ggml.TYPES):
+            place = variant["bits_per_value"], loss(variant)["value"]
+            name, colour = (
+                (variant["pack"], PACK_COLOUR) if variant["pack"] else (variant["name"], GGML_COLOUR)
             )
+            first.annotate(name, place, (7, 2), textcoords="offset points", color=colour)
+        for axes, key in zip(others, plainer, strict=True):
+            scale, before = 100 if key == "recall" else 1, original[key]["value"]
+            _against_size(axes, variants, [_without_interval(v[key]) for v in variants], scale)
+            axes.axhline(scale * before, color="#222222", linestyle=":", linewidth=1)
+            axes.set_ylabel(f"{key}{', %' * (key == 'recall')} (dotted: the original)")
+            top = RUINED * max(v[key]["value"] for v in (original, *variants) if not v["baseline"])
+            if key == "perplexity" and axes.get_ylim()[1] > top:
+                axes.set(yscale="log", ylim=(0.9 * before, top))
         return _svg(figure, legend=first)
 
 
 def _against_size(
     axes: Axes, variants: Sequence[Results], estimates: Sequence[Results], scale: float
 ) -> None:
-    """A line for each method and each ladder. Packs and ggml's types are named where they stand."""
+    """A line for each method and each ladder."""
     series: dict[tuple[str, str | None], list[tuple[float, Results]]] = {}
     ladders = {variant["pack"] for variant in variants if variant["pack"] and not variant["whole"]}
     for variant, estimate in zip(variants, estimates, strict=True):
         method, pack, bits = variant["baseline"], variant["pack"], variant["bits_per_value"]
         kind = method if method in METHODS else "ggml" if method else "pack"
         series.setdefault((kind, pack if pack in ladders else None), []).append((bits, estimate))
-        if kind == "ggml" or variant["whole"]:
-            style: dict[str, Any] = {
-                "textcoords": "offset points",
-                "color": PACK_COLOUR if pack else GGML_COLOUR,
-            }
-            axes.annotate(pack or method, (bits, scale * estimate["value"]), (7, 2), **style)
     styles = METHOD_STYLES | {"ggml": ("D", GGML_COLOUR), "pack": ("o", PACK_COLOUR)}
     for (kind, ladder), points in series.items():
         marker, colour = styles[kind]

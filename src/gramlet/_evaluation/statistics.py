@@ -8,6 +8,7 @@ from typing import TypedDict
 import numpy as np
 
 Z95 = 1.959964
+LARGEST_EXPONENT = 709  # of e, in float64
 
 
 class Estimate(TypedDict):
@@ -75,8 +76,13 @@ def within(estimate: Estimate, least: float, most: float = math.inf) -> Estimate
 
 
 def exponential(estimate: Estimate) -> Estimate:
-    low, high = (end if end is None else math.exp(end) for end in (estimate["low"], estimate["high"]))
-    return Estimate(value=math.exp(estimate["value"]), low=low, high=high)
+    """A ruined model's perplexity stops at the largest that JSON can hold."""
+
+    def power(exponent: float) -> float:
+        return math.exp(min(exponent, LARGEST_EXPONENT))
+
+    low, high = (end if end is None else power(end) for end in (estimate["low"], estimate["high"]))
+    return Estimate(value=power(estimate["value"]), low=low, high=high)
 
 
 @cache

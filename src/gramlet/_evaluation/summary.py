@@ -116,10 +116,15 @@ def diagnostic_grids(results: Results) -> list[Grid]:
 
 def interval(estimate: Results, scale: float, style: str) -> str:
     value, low, high = (
-        None if estimate[key] is None else format(scale * estimate[key], style)
+        None if estimate[key] is None else number(scale * estimate[key], style)
         for key in ("value", "low", "high")
     )
     return f"{value}" if low is None or estimate["low"] == estimate["high"] else f"{value} [{low}, {high}]"
+
+
+def number(value: float, style: str) -> str:
+    """A ruined model's perplexity may have hundreds of digits."""
+    return format(value, style if abs(value) < 1e4 else ".2g")
 
 
 def _cell(variant: Results, column: Column) -> str:

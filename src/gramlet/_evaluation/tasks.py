@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
@@ -53,7 +54,7 @@ class Task(ABC):
     @abstractmethod
     def figures(self, own: Tallies, original: Tallies) -> dict[str, Any]: ...
 
-    def losses(self, own: Tallies) -> Any:
+    def losses(self, own: Tallies) -> np.ndarray:
         """Each item's share of the mean loss, but for a common factor."""
         return own.totals(self.loss)
 
@@ -135,7 +136,10 @@ class Encoding(Task):
         return enclosed_workload(paths, tokenizer, context, limit, vocabulary)
 
     def outputs(self, model: Any, batch: Batch) -> Tensor:
-        return model.base_model(batch.inputs.to(model.device))[0]
+        states = getattr(model.base_model(batch.inputs.to(model.device)), "last_hidden_state", None)
+        if states is None:
+            raise GramletError(f"a {type(model).__name__} gives neither logits nor hidden states to score")
+        return states
 
     def judge_by(self, original: Tensor, batch: Batch) -> Judge:
         pool, reference = POOLINGS[self.pooling], original.cpu().double()
@@ -150,7 +154,7 @@ class Encoding(Task):
 
         return judge
 
-    def losses(self, own: Tallies) -> Any:
+    def losses(self, own: Tallies) -> np.ndarray:
         return own.totals(self.loss) / own.counts  # a window gives one vector, however long it is
 
     def figures(self, own: Tallies, original: Tallies) -> dict[str, Any]:
@@ -183,6 +187,8 @@ def task_of(source: Checkpoint) -> Task:
         raise GramletError(f"{refusal} has an encoder and a decoder, and needs pairs of texts")
     if "input_ids" not in inputs or ("pixel_values" in inputs and "past_key_values" not in inputs):
         raise GramletError(f"{refusal} does not run on text alone")
+    if _has_pooling(source):  # whatever head the model was once trained with
+        return Encoding(source, None)
     if name.endswith("ForMaskedLM"):
         return MaskedToken()
     if not stock.can_generate():
@@ -193,9 +199,14 @@ def task_of(source: Checkpoint) -> Task:
     return NextToken()
 
 
+def _has_pooling(source: Checkpoint) -> bool:
+    """The Hub lists the file, and a local folder only the folder around it."""
+    return bool({POOLING_FILE, POOLING_FILE.partition("/")[0]} & set(source.store.files))
+
+
 def _pooling(source: Checkpoint) -> str:
     """As a sentence-transformers checkpoint asks, and otherwise the mean."""
-    if not {POOLING_FILE, POOLING_FILE.partition("/")[0]} & set(source.store.files):
+    if not _has_pooling(source):
         return "mean"
     settings = source.read_json(POOLING_FILE)
     flags = [key for key, chosen in settings.items() if key.startswith("pooling_mode_") and chosen]

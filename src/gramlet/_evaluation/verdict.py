@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gramlet._evaluation.ggml import USUAL_TYPE
-from gramlet._evaluation.summary import Grid, Results, interval, measured_workloads
+from gramlet._evaluation.summary import Grid, Results, interval, measured_workloads, number
 from gramlet._files import format_bytes
 
 ABOUT_ITS_SIZE = 1.15  # times a pack's bytes, at most: a baseline's wider scales stay within this
@@ -61,7 +61,7 @@ def overview(results: Results) -> Grid:
         ("model", "model_bytes", format_bytes),
         ("KL", "kl", lambda kl: f"{kl['value']:.3g}"),
         ("KL p99", "kl_tail", lambda tail: f"{tail['p99']['value']:.3g}"),
-        ("perplexity", "perplexity", lambda perplexity: format_perplexity(perplexity["value"])),
+        ("perplexity", "perplexity", lambda perplexity: number(perplexity["value"], ".2f")),
         ("recall %", "recall", lambda recall: f"{100 * recall['value']:.2f}"),
         ("cosine", "cosine", lambda cosine: f"{cosine['value']:.5f}"),
         ("by token", "token_cosine", lambda cosine: f"{cosine['value']:.5f}"),
@@ -89,10 +89,6 @@ def describe_failures(limit: Results) -> str:
     return f"KL is past the limit of {limit['max_kl']:g}: {'; '.join(past)}"
 
 
-def format_perplexity(value: float) -> str:
-    return f"{value:.2f}" if value < 1e4 else f"{value:.3g}"
-
-
 def _lines(results: Results, pack: Results, variants: list[Results]) -> Iterator[tuple[str, str]]:
     original = variants[0]
     for label, key in (("tables" if results["tables"][1:] else "table", "bytes"), ("model", "model_bytes")):
@@ -109,7 +105,7 @@ def _lines(results: Results, pack: Results, variants: list[Results]) -> Iterator
         yield "cosine", f"{interval(pack['cosine'], 1, '.5f')}, with {results['settings']['pooling']} pooling"
         yield "by token", f"{pack['token_cosine']['value']:.4f}; 1 in 100 is below {tail['p1']}"
     if "perplexity" in pack:
-        before, after = (format_perplexity(v["perplexity"]["value"]) for v in (original, pack))
+        before, after = (number(v["perplexity"]["value"], ".2f") for v in (original, pack))
         yield "perplexity", f"{before} to {after}, a ratio of {interval(pack['perplexity_ratio'], 1, '.3f')}"
     if "recall" in pack:
         before, after = (format(v["recall"]["value"], ".2%") for v in (original, pack))
