@@ -4,6 +4,7 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <unistd.h>
@@ -17,6 +18,14 @@ namespace {
 
 template <class T>
 using Matrix = nb::ndarray<T, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+template <class T>
+using Array = nb::ndarray<const T, nb::c_contig, nb::device::cpu>;
+
+template <class T>
+std::span<const T> flat(const Array<T>& array) {
+  return {array.data(), array.size()};
+}
 
 using Parts = std::vector<Matrix<const uint8_t>>;
 using TierArrays = std::tuple<Parts, int64_t, bool>;  // parts, their first row, and whether they are mapped
@@ -45,15 +54,30 @@ Integers integers(uintptr_t address, bool wide) { return {reinterpret_cast<const
 // A table, and the arrays that its records live in.
 class OwningTable {
  public:
-  OwningTable(const std::string& isa, const Codec& codec, const Means& means, std::vector<TierArrays> arrays,
-              int64_t begin, int64_t end, bool shard)
-      : arrays_(std::move(arrays)), table_(backend_named(isa), codec, means, tiers(), {begin, end, shard}) {}
+  OwningTable(const std::string& isa, std::variant<const Codec*, const Basis*> code, const Means& means,
+              std::vector<TierArrays> arrays, int64_t begin, int64_t end, bool shard, int slices,
+              std::vector<int64_t> exact_ids, Array<float> exact)
+      : arrays_(std::move(arrays)),
+        table_(backend_named(isa), std::visit([](auto* given) { return Code(*given); }, code), means, tiers(),
+               {begin, end, shard}, slices,
+               {std::move(exact_ids), {exact.data(), exact.data() + exact.size()}}) {}
 
   bool lookup(int64_t count, uintptr_t ids, bool wide_ids, uintptr_t levels, bool wide_levels, int level,
               bool refining, int output, uintptr_t out, int threads) const {
     require(0 <= output && output <= int(Output::kBfloat16), "unknown output type");
     const Request request{count, integers(ids, wide_ids), integers(levels, wide_levels), level, refining};
     return table_.lookup(request, Output(output), reinterpret_cast<void*>(out), threads);
+  }
+
+  bool multiply(Array<int64_t> ids, Array<float> queries, Array<float> shifts, Matrix<float> out,
+                int threads) const {
+    const int64_t count = ids.size();
+    require(queries.size() == shifts.size() * table_.width() && out.size() == shifts.size() * count,
+            "queries have the wrong shape");
+    WithoutGil unlocked;
+    return table_.multiply({count, {ids.data(), true}, {}, 1, false},
+                           {int64_t(shifts.size()), queries.data(), shifts.data(), count}, out.data(),
+                           threads);
   }
 
   void prefetch(int64_t count, uintptr_t ids, bool wide_ids, uintptr_t levels, bool wide_levels,
@@ -85,16 +109,36 @@ void make_means(Means* self, std::vector<int64_t> starts, Matrix<const float> va
   new (self) Means{std::move(starts), {values.data(), values.data() + values.size()}};
 }
 
-void encode_matrix(const std::string& isa, const Codec& codec, const Search& search, const Means& means,
+// Each ring is its codec, its level and its start.
+void make_basis(Basis* self, int code_bytes, std::vector<int> edges,
+                std::vector<std::tuple<Codec, int, int>> given, std::vector<int64_t> starts,
+                Array<int8_t> matrices, Array<float> scales) {
+  std::vector<Ring> rings;
+  for (const auto& [codec, level, start] : given) rings.push_back({codec, level, start});
+  new (self)
+      Basis(code_bytes, std::move(edges), std::move(rings), std::move(starts), flat(matrices), flat(scales));
+}
+
+template <class Code, class Search>
+void encode_matrix(const std::string& isa, const Code& codec, const Search& search, const Means& means,
                    Matrix<const float> rows, int64_t first_row, Matrix<uint8_t> records,
                    Matrix<double> squares, int threads) {
   const size_t count = rows.shape(0);
   require(rows.shape(1) == size_t(codec.width), "rows have the wrong width");
   require(records.size() == count * codec.levels * codec.record_bytes(), "records have the wrong shape");
   require(squares.size() == count * (1 + codec.levels), "squares have the wrong shape");
-  EncodeJob job{codec, search, means, rows.data(), first_row, int64_t(count), records.data(), squares.data()};
+  Encoding<Code, Search> job{codec,     search,         means,          rows.data(),
+                             first_row, int64_t(count), records.data(), squares.data()};
   WithoutGil unlocked;
   encode(backend_named(isa), job, threads);
+}
+
+void encode_in_basis(const std::string& isa, const Basis& basis,
+                     std::tuple<std::vector<Search>, Array<float>> search, const Means& means,
+                     Matrix<const float> rows, int64_t first_row, Matrix<uint8_t> records,
+                     Matrix<double> squares, int threads) {
+  const BasisSearch both{std::get<0>(search), flat(std::get<1>(search))};
+  encode_matrix(isa, basis, both, means, rows, first_row, records, squares, threads);
 }
 
 }  // namespace
@@ -107,13 +151,17 @@ NB_MODULE(_native, module) {
       .def(nb::init<int, int, int, uint16_t, uint16_t, Codec::Alphabet, const std::vector<int>&>());
   nb::class_<Search>(module, "Search").def(nb::init<float, int, bool>());
   nb::class_<Means>(module, "Means").def("__init__", make_means);
+  nb::class_<Basis>(module, "Basis").def("__init__", make_basis);
   nb::class_<OwningTable>(module, "Table")
-      .def(nb::init<const std::string&, const Codec&, const Means&, std::vector<TierArrays>, int64_t, int64_t,
-                    bool>())
+      .def(nb::init<const std::string&, std::variant<const Codec*, const Basis*>, const Means&,
+                    std::vector<TierArrays>, int64_t, int64_t, bool, int, std::vector<int64_t>,
+                    Array<float>>())
       .def("lookup", &OwningTable::lookup, unlocked())
+      .def("multiply", &OwningTable::multiply)
       .def("prefetch", &OwningTable::prefetch, unlocked())
       .def("counts", &OwningTable::counts);
-  module.def("encode", encode_matrix);
+  module.def("encode", encode_matrix<Codec, Search>);
+  module.def("encode", encode_in_basis);
   module.def("supported_isas", [] {
     std::vector<std::string> names;
     for (const Backend* backend : supported_backends()) names.push_back(backend->name);

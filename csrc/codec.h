@@ -71,6 +71,10 @@ struct Codec {
   // A ring is a record's code followed by its own first bits. Decoders load up to 32 bytes at any chunk.
   int ring_bytes() const { return (chunks() * bits * kChunk / 8 + 32 + 31) / 32 * 32; }
 
+  void unroll(const uint8_t* record, int level, uint8_t* staged) const {
+    unroll(record, staged + level * ring_bytes());
+  }
+
   void unroll(const uint8_t* record, uint8_t* ring) const {
     const int whole = bits * width / 8, spare = bits * width % 8;
     if (whole >= 32) {  // fixed-size copies compile to two moves; a call to memcpy takes longer than they do
@@ -83,6 +87,15 @@ struct Codec {
   }
 };
 
+// The last run that starts at or before a row. The bisection is branch-free, since hashed ids are
+// unpredictable.
+inline size_t run_of(const std::vector<int64_t>& starts, int64_t row) {
+  size_t run = 0;
+  for (size_t span = starts.size(); span > 1; span -= span / 2)
+    run += starts[run + span / 2] <= row ? span / 2 : 0;
+  return run;
+}
+
 // One mean vector per run of rows. A table that is not centred has one run, of zeros.
 struct Means {
   std::vector<int64_t> starts;
@@ -92,12 +105,7 @@ struct Means {
     require(!starts.empty() && values.size() == starts.size() * width, "means have the wrong shape");
   }
 
-  const float* of(int64_t row, int width) const {
-    size_t run = 0;  // a branch-free bisection, since hashed ids are unpredictable
-    for (size_t span = starts.size(); span > 1; span -= span / 2)
-      run += starts[run + span / 2] <= row ? span / 2 : 0;
-    return values.data() + run * width;
-  }
+  const float* of(int64_t row, int width) const { return values.data() + run_of(starts, row) * width; }
 };
 
 }  // namespace gramlet

@@ -34,14 +34,26 @@ struct Counts {
   int64_t lookups = 0, deeper_reads = 0, deeper_levels = 0, zero_gains = 0;
 };
 
+// Rows that are kept whole, in place of their records.
+struct ExactRows {
+  std::vector<int64_t> ids;   // rising
+  std::vector<float> values;  // [ids, width]
+};
+
 class Table {
  public:
   // tiers: the first records; then, in a ladder, the deeper ones of each row side by side.
-  Table(const Backend& backend, Codec codec, Means means, std::vector<Tier> tiers, Served served);
+  // With several slices, each level has a record for each slice in turn.
+  Table(const Backend& backend, Code code, Means means, std::vector<Tier> tiers, Served served,
+        int slices = 1, ExactRows exact = {});
+
+  int width() const { return width_; }
 
   // out: [count, width]. The text of std::out_of_range is a bad id, and of std::domain_error a bad level.
   // Returns whether any gain was zero, as it is past the end of a file that shrank within a page.
   bool lookup(const Request& request, Output output, void* out, int threads) const;
+  // out: [queries, ids], each query's product with each row's records. Needs one slice, and one run of rows.
+  bool multiply(const Request& request, const Queries& queries, float* out, int threads) const;
   void prefetch(const Request& request) const;
   Counts counts(bool reset) const;
 
@@ -51,19 +63,28 @@ class Table {
     int levels;  // 0 if the id is not served
   };
 
+  struct Scratch;
+
   Read read(const Request& request, int64_t at) const;
   void check(const Request& request) const;
   void warm(const Request& request, int64_t at) const;
   void announce_rows(const Request& request, int64_t begin, int64_t end) const;
-  Counts gather(Request request, int64_t begin, int64_t end, Output output, uint8_t* out,
-                uint8_t* rings) const;
+  template <class Finish>
+  bool stage(const Request& request, int threads, int64_t values, uint8_t* out, int64_t out_bytes, int batch,
+             const Finish& finish) const;
+  template <bool Sliced, class Code, class Finish>
+  Counts gather(const Code& code, Request request, int64_t begin, int64_t end, const Scratch& scratch,
+                const Finish& finish) const;
+  void restore_exact_rows(const Request& request, Output output, void* out) const;
 
   const Backend& backend_;
-  const Codec codec_;
+  const Code code_;
   const Means means_;
   const std::vector<Tier> tiers_;
   const Served served_;
-  const int record_bytes_;
+  const ExactRows exact_;
+  const int slices_, width_, levels_;
+  const int record_bytes_;  // of one level, over all slices
   mutable std::atomic<int64_t> lookups_{0}, deeper_reads_{0}, deeper_levels_{0};
 };
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from gramlet._codecs import trellis
 from gramlet._codecs.catalogue import PROGRAMS_FILE, shipped_shapes
+from gramlet._codecs.coding import Coding
 from gramlet._codecs.program import Means, Program, Search
 from gramlet._kernels import cpu
 
@@ -28,7 +29,7 @@ THREADS = cpu.thread_count(None)
 
 
 def encode(program: Program, input_rms: float, rows: np.ndarray) -> cpu.Encoded:
-    return cpu.encode(program, Search(input_rms, SEAM), Means.zero(WIDTH), rows, threads=THREADS)
+    return cpu.encode(Coding(program, Search(input_rms, SEAM), Means.zero(WIDTH)), rows, threads=THREADS)
 
 
 def error(program: Program, input_rms: float, rows: np.ndarray) -> float:

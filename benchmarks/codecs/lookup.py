@@ -31,7 +31,7 @@ def large_pack(scratch: Path, rows: int, **options: Any) -> Path:
     block = Encoded(np.hstack(tiers), 1, list(entry.errors))
     origin = replace(entry.origin, tensors=(replace(entry.origin.tensors[0], rows=rows),))
     entry = replace(entry, rows=rows, origin=origin)
-    writer = PackWriter(scratch / "large", replace(small, tables=(entry,)), "", {})
+    writer = PackWriter(scratch / "large", replace(small, tables=(entry,)), "", {}, {})
     with writer.resuming(overwrite=True):
         for index in range(entry.blocks):
             writer.write_block(0, index, block)

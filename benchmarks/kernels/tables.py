@@ -17,6 +17,7 @@ from torch import Tensor
 
 import gramlet
 from gramlet._codecs import trellis
+from gramlet._codecs.coding import Coding
 from gramlet._codecs.program import CENTRED, Means
 from gramlet._kernels import gpu, pinned
 from gramlet._pack import device_reader
@@ -71,7 +72,7 @@ class RandomReader(device_reader.DeviceReader):
 
         tiers = [self._allocate(tier, self.rows) for tier in range(len(self.entry.tiers))]
         tiers = [fill(tier, self.device, set_gains) for tier in tiers]
-        kernel = gpu.Gatherer(program, means, tiers, served, False, self.device)
+        kernel = gpu.Gatherer(Coding(program, None, means), tiers, served, False, self.device)
 
         ids = sample_ids(self.rows)
         rows = torch.empty(len(ids), WIDTH, device=self.device)

@@ -6,7 +6,7 @@
 namespace gramlet {
 namespace {
 
-constexpr int64_t kVersion = 1;          // VERSION in descriptor.py; the two change together
+constexpr int64_t kVersion = 2;          // VERSION in descriptor.py; the two change together
 constexpr int64_t kMaxRows = INT32_MAX;  // ggml's ids are int32
 
 class Reader {
@@ -69,14 +69,30 @@ Codec read_codec(Reader& in) {
           in.array<int>()};
 }
 
+Ring read_ring(Reader& in) {
+  return {read_codec(in), int(in.number(0, kMaxLevels)), int(in.number(0, kMaxBasisWidth))};
+}
+
+Code read_code(Reader& in) {
+  if (!in.number(0, 1)) return read_codec(in);
+  const int code_bytes = in.number(1, kMaxBasisWidth);
+  const auto edges = in.array<int>();
+  const auto rings = in.list(read_ring);
+  const auto starts = in.array<int64_t>();
+  const auto entries = in.array<int8_t>();
+  return Basis(code_bytes, edges, rings, starts, entries, in.array<float>());
+}
+
 TableDescriptor read_table(Reader& in) {
   TableDescriptor table{in.number(1, kMaxRows),
                         in.number(1, kMaxRows),
-                        read_codec(in),
+                        read_code(in),
+                        {in.array<int64_t>(), in.array<float>()},
+                        int(in.number(1, kMaxWidth)),
                         {in.array<int64_t>(), in.array<float>()},
                         int(in.number(1, kMaxLevels)),
                         in.list([](Reader& in) { return in.list(read_part); })};
-  require(table.level <= table.codec.levels, "a level is out of range");
+  require(table.level <= shape_of(table.code).levels, "a level is out of range");
   for (const auto& parts : table.tiers)
     for (const PartDescriptor& part : parts)
       require(std::ssize(part.checksums) == (part.rows - 1) / table.block_rows + 1,

@@ -4,7 +4,7 @@
 #include <span>
 #include <string>
 
-#include "../codec.h"
+#include "../table.h"
 
 namespace gramlet {
 
@@ -16,8 +16,10 @@ struct PartDescriptor {
 
 struct TableDescriptor {
   int64_t rows, block_rows;
-  Codec codec;
+  Code code;
   Means means;
+  int slices;
+  ExactRows exact;
   int level;  // to read
   std::vector<std::vector<PartDescriptor>> tiers;
 };

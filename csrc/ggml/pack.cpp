@@ -15,6 +15,8 @@ const Backend& chosen_backend() {
   return name.empty() ? *supported_backends().front() : backend_named(name);
 }
 
+int width_of(const TableDescriptor& table) { return table.slices * shape_of(table.code).width; }
+
 }  // namespace
 
 Descriptor read_descriptor(const std::string& path) try {
@@ -27,12 +29,13 @@ Descriptor read_descriptor(const std::string& path) try {
   throw std::runtime_error("cannot use " + path + " (" + error.what() + "): `gramlet run` makes it again");
 }
 
-Pack::Pack(const Descriptor& descriptor) : width_(descriptor.tables.front().codec.width) {
+Pack::Pack(const Descriptor& descriptor) : width_(width_of(descriptor.tables.front())) {
   for (const TableDescriptor& table : descriptor.tables) {
-    require(table.codec.width == width_, "the tables differ in width");
+    require(width_of(table) == width_, "the tables differ in width");
+    const CodeShape shape = shape_of(table.code);
     std::vector<Tier> tiers;
     for (const auto& parts : table.tiers) {
-      const size_t row_bytes = table.codec.record_bytes() * (tiers.empty() ? 1 : table.codec.levels - 1);
+      const size_t row_bytes = table.slices * shape.record_bytes * (tiers.empty() ? 1 : shape.levels - 1);
       require(row_bytes > 0, "tiers do not match the levels");
       std::vector<std::span<const uint8_t>> records;
       for (const PartDescriptor& part : parts)
@@ -40,7 +43,8 @@ Pack::Pack(const Descriptor& descriptor) : width_(descriptor.tables.front().code
             parts_.emplace_back(part, row_bytes, table.block_rows, descriptor.resident).records());
       tiers.emplace_back(records, row_bytes, 0, !descriptor.resident);
     }
-    tables_.emplace_back(chosen_backend(), table.codec, table.means, tiers, Served{0, table.rows, false});
+    tables_.emplace_back(chosen_backend(), table.code, table.means, tiers, Served{0, table.rows, false},
+                         table.slices, table.exact);
     levels_.push_back(table.level);
     starts_.push_back(rows() + table.rows);
   }

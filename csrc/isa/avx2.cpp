@@ -43,6 +43,23 @@ struct ByteTable {
   }
 };
 
+using Sums = int32_t __attribute__((vector_size(32)));
+using Floats = float __attribute__((vector_size(32)));
+constexpr int kTile = 2;  // vectors of sums that each row keeps in registers
+
+// To each sum, the product of its four entries with the four points.
+inline Sums add_products(Sums sums, const uint8_t* entries, int32_t points) {
+  const __m256i pairs = _mm256_maddubs_epi16(load256(entries), _mm256_set1_epi32(points));
+  return sums + Sums(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+inline Floats widen(const int8_t* points) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(points))));
+}
+inline float sum_lanes(Floats values) {
+  const __m128 four = _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1);
+  return (four[0] + four[2]) + (four[1] + four[3]);
+}
+
 class Expander {
  public:
   static constexpr bool kScalesAlphabet = true;
@@ -125,9 +142,7 @@ class Expander {
   __m256 alphabet_floats_[4];
 };
 
-#include "viterbi.inl"
-#include "encode.inl"
-#include "decode.inl"
+#include "kernels.inl"
 
 GRAMLET_TARGET_END
 
@@ -135,7 +150,7 @@ bool supported() { return __builtin_cpu_supports("avx2") && __builtin_cpu_suppor
 
 }  // namespace
 
-const Backend kAvx2 = {"avx2", kLanes, supported, encode_rows, decode_rows};
+const Backend kAvx2 = backend("avx2", supported);
 
 }  // namespace gramlet
 #endif

@@ -22,6 +22,26 @@ inline Lanes multiply_high(Lanes a, Lanes b) { return Lanes(_mm512_mulhi_epi16(_
 
 inline __m256i load256(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
 
+using Sums = int32_t __attribute__((vector_size(64)));
+using Floats = float __attribute__((vector_size(64)));
+constexpr int kTile = 4;  // vectors of sums that each row keeps in registers
+
+// To each sum, the product of its four entries with the four points.
+inline Sums add_products(Sums sums, const uint8_t* entries, int32_t points) {
+  const __m512i pairs = _mm512_maddubs_epi16(_mm512_loadu_si512(entries), _mm512_set1_epi32(points));
+  return sums + Sums(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+}
+inline Floats widen(const int8_t* points) {
+  return __builtin_convertvector(
+      Sums(_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(points)))), Floats);
+}
+inline float sum_lanes(Floats values) {
+  values += __builtin_shufflevector(values, values, 8, 9, 10, 11, 12, 13, 14, 15, 0, 1, 2, 3, 4, 5, 6, 7);
+  const auto four = __builtin_shufflevector(values, values, 0, 1, 2, 3) +
+                    __builtin_shufflevector(values, values, 4, 5, 6, 7);
+  return (four[0] + four[2]) + (four[1] + four[3]);
+}
+
 class Expander {
  public:
   static constexpr bool kScalesAlphabet = true;
@@ -35,8 +55,8 @@ class Expander {
         increment_(_mm512_set1_epi16(codec.increment)),
         first_half_(_mm512_cvtepi8_epi16(load256(&codec.alphabet[0]))),
         second_half_(_mm512_cvtepi8_epi16(load256(&codec.alphabet[32]))),
-        even_labels_(__m512(__builtin_convertvector(Integers(first_half_) << 16 >> 16, Floats))),
-        odd_labels_(__m512(__builtin_convertvector(Integers(first_half_) >> 16, Floats))) {}
+        even_labels_(__m512(__builtin_convertvector(Sums(first_half_) << 16 >> 16, Floats))),
+        odd_labels_(__m512(__builtin_convertvector(Sums(first_half_) >> 16, Floats))) {}
 
   void points(const uint8_t* ring, int8_t* out) const {
     for (int chunk = 0; chunk < chunks_; ++chunk, ring += chunk_bytes_, out += kChunk) {
@@ -60,9 +80,6 @@ class Expander {
   }
 
  private:
-  using Integers = int32_t __attribute__((vector_size(64)));
-  using Floats = float __attribute__((vector_size(64)));
-
   __m512i labels(const uint8_t* ring) const {
     const __m512i words = _mm512_castsi256_si512(load256(ring));
     const __m512i head = _mm512_srlv_epi16(_mm512_permutexvar_epi16(first_word_, words), down_);
@@ -85,9 +102,7 @@ class Expander {
   const __m512 even_labels_, odd_labels_;   // of its first half
 };
 
-#include "viterbi.inl"
-#include "encode.inl"
-#include "decode.inl"
+#include "kernels.inl"
 
 GRAMLET_TARGET_END
 
@@ -95,7 +110,7 @@ bool supported() { return __builtin_cpu_supports("avx512f") && __builtin_cpu_sup
 
 }  // namespace
 
-const Backend kAvx512 = {"avx512", kLanes, supported, encode_rows, decode_rows};
+const Backend kAvx512 = backend("avx512", supported);
 
 }  // namespace gramlet
 #endif

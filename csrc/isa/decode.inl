@@ -9,8 +9,8 @@ inline auto narrow(float value) {
   else return to_bfloat16(value);
 }
 
-template <Output Type, class Integer, class Value>
-inline void scale(const Integer* code, int width, float gain, const float* mean, Value* __restrict out) {
+template <Output Type, class Number, class Value>
+inline void scale(const Number* code, int width, float gain, const float* mean, Value* __restrict out) {
   if (mean)
     for (int t = 0; t < width; ++t) out[t] = narrow<Type>(gain * code[t] + mean[t]);
   else
@@ -18,14 +18,13 @@ inline void scale(const Integer* code, int width, float gain, const float* mean,
 }
 
 template <Output Type, class Isa = Expander>
-void decode_as(const DecodeJob& job) {
+void decode_as(const DecodeJob<Codec>& job) {
   using Value = decltype(narrow<Type>(0));
   const Isa expander(job.codec);
   const int width = job.codec.width;
   alignas(64) int8_t points[kMaxWidth];
   alignas(64) int16_t sum[kMaxWidth];
-  for (int index = 0; index < job.count; ++index) {
-    const auto [rings, levels, gain, mean, buffer] = job.rows[index];
+  for (const auto [rings, levels, matrix, gain, mean, buffer] : job.rows) {
     Value* out = static_cast<Value*>(buffer);
     if constexpr (Type == Output::kBfloat16 && Isa::kScalesAlphabet) {
       if (levels == 1 && !mean && width % kChunk == 0) {
@@ -50,7 +49,7 @@ void decode_as(const DecodeJob& job) {
   }
 }
 
-void decode_rows(const DecodeJob& job) {
+void decode_rows(const DecodeJob<Codec>& job) {
   switch (job.output) {
     case Output::kFloat32: return decode_as<Output::kFloat32>(job);
     case Output::kFloat16: return decode_as<Output::kFloat16>(job);

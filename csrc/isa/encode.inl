@@ -2,6 +2,8 @@
 // gain for their sum. A CP row has one level.
 // Needs: Viterbi, Expander.
 
+constexpr double kLargestValue = 0x1.f8p127;  // stays finite through rounding to bfloat16
+
 // Sums in one fixed order, so that every instruction set rounds alike.
 inline double dot(const double* a, const double* b, int padded_width) {
   double partial[8] = {};
@@ -87,7 +89,6 @@ class Encoder {
       peak = std::max(peak, std::abs(int32_t(code[t])));
     }
 
-    constexpr double kLargestValue = 0x1.f8p127;  // stays finite through rounding to bfloat16
     const double code_energy = std::max(energy(code), 1.0);
     const double fitted = std::max(0.0, dot(row.values.data(), code, padded_) / code_energy);
     const double wanted = job_.search.restore_norm ? std::sqrt(row.energy / code_energy) : fitted;

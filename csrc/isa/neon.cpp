@@ -23,6 +23,23 @@ inline Lanes multiply_high(Lanes a, Lanes b) {
   return vuzp2q_s16(vreinterpretq_s16_s32(low), vreinterpretq_s16_s32(high));
 }
 
+using Sums = int32x4_t;
+using Floats = float32x4_t;
+constexpr int kTile = 4;  // vectors of sums that each row keeps in registers
+
+// To each sum, the product of its four entries with the four points.
+inline Sums add_products(Sums sums, const uint8_t* entries, int32_t points) {
+  const int8x16_t left = vreinterpretq_s8_u8(vld1q_u8(entries)),
+                  right = vreinterpretq_s8_s32(vdupq_n_s32(points));
+  const int16x8_t low = vmull_s8(vget_low_s8(left), vget_low_s8(right));
+  return vpadalq_s16(sums, vpaddq_s16(low, vmull_high_s8(left, right)));
+}
+inline Floats widen(const int8_t* points) {
+  const int16x8_t wide = vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(load<int32_t>(points))));
+  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(wide)));
+}
+inline float sum_lanes(Floats values) { return vaddvq_f32(values); }
+
 class Expander {
  public:
   static constexpr bool kScalesAlphabet = true;
@@ -37,7 +54,7 @@ class Expander {
   }
 
   void points(const uint8_t* ring, int8_t* out) const {
-    for (int t = 0; t < width_; t += 16, ring += 2 * bits_)
+    for (int t = 0; t < (width_ + kChunk - 1) / kChunk * kChunk; t += 16, ring += 2 * bits_)
       vst1q_s8(out + t, vqtbl4q_s8(alphabet_, labels(ring)));
   }
 
@@ -78,13 +95,11 @@ class Expander {
   float alphabet_floats_[kLabels];
 };
 
-#include "viterbi.inl"
-#include "encode.inl"
-#include "decode.inl"
+#include "kernels.inl"
 
 }  // namespace
 
-const Backend kNeon = {"neon", kLanes, [] { return true; }, encode_rows, decode_rows};
+const Backend kNeon = backend("neon", [] { return true; });
 
 }  // namespace gramlet
 #endif

@@ -24,6 +24,21 @@ inline Lanes multiply_high(Lanes a, Lanes b) {
                                  Lanes);
 }
 
+using Sums = int32_t __attribute__((vector_size(16)));
+using Floats = float __attribute__((vector_size(16)));
+constexpr int kTile = 2;  // vectors of sums that each row keeps in registers
+
+// To each sum, the product of its four entries with the four points.
+inline Sums add_products(Sums sums, const uint8_t* entries, int32_t points) {
+  for (int lane = 0; lane < 4; ++lane)
+    for (int t = 0; t < 4; ++t) sums[lane] += entries[4 * lane + t] * int8_t(points >> 8 * t);
+  return sums;
+}
+inline Floats widen(const int8_t* points) {
+  return Floats{float(points[0]), float(points[1]), float(points[2]), float(points[3])};
+}
+inline float sum_lanes(Floats values) { return (values[0] + values[2]) + (values[1] + values[3]); }
+
 class Expander {
  public:
   static constexpr bool kScalesAlphabet = false;
@@ -31,7 +46,7 @@ class Expander {
   explicit Expander(const Codec& codec) : codec_(codec) {}
 
   void points(const uint8_t* ring, int8_t* __restrict out) const {
-    for (int t = 0; t < codec_.width; t += 8, ring += codec_.bits) {
+    for (int t = 0; t < codec_.chunks() * kChunk; t += 8, ring += codec_.bits) {
       auto stream = load<uint64_t>(ring);
       for (int i = 0; i < 8; ++i, stream >>= codec_.bits)
         out[t + i] = codec_.alphabet[codec_.label(stream & codec_.window_mask())];
@@ -42,12 +57,10 @@ class Expander {
   const Codec& codec_;
 };
 
-#include "viterbi.inl"
-#include "encode.inl"
-#include "decode.inl"
+#include "kernels.inl"
 
 }  // namespace
 
-const Backend kPortable = {"portable", kLanes, [] { return true; }, encode_rows, decode_rows};
+const Backend kPortable = backend("portable", [] { return true; });
 
 }  // namespace gramlet

@@ -1,6 +1,7 @@
 """Reading JSON, and writing files so that neither a crash nor a second process leaves half of one."""
 
 import errno
+import hashlib
 import json
 import math
 import os
@@ -136,3 +137,8 @@ def format_bytes(count: float) -> str:
         if count >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count:.0f} B"
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

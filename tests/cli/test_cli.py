@@ -31,7 +31,8 @@ def test_a_table_from_plan_to_decompress(cli, tmp_path, rng):
     ("arguments", "message"),
     [
         ("compress none.npy out", "none.npy does not exist"),
-        ("compress none.npy out --bits 5", "bits must be an integer from 1 to 4"),
+        ("compress none.npy out --bits 7", "bits must be a number from 1 to 6"),
+        ("compress none.npy out --bits 2.5 --no-basis", "without a basis, bits must be 1, 2, 3 or 4"),
         ("compress none.npy out --effort most", "effort must be fast, default or best"),
         ("compress none.npy out --threads 0", "threads must be an integer from 1"),
         ("plan .", "holds no .safetensors, .npy or .gguf file"),

@@ -9,6 +9,7 @@ from layouts import BF16, relative_error
 import gramlet
 from gramlet._codecs import trellis
 from gramlet._codecs.catalogue import EFFORTS, Format
+from gramlet._codecs.coding import Coding
 from gramlet._codecs.program import Means, Program, Search
 from gramlet._kernels import cpu
 from gramlet._pack.buffers import NUMPY_OUTPUTS
@@ -18,10 +19,10 @@ ODD_NUMBERS = tuple(range(-63, 64, 2))  # label l stands for 2l - 63
 
 def decode(program, means, records, first_row=0, level=None, dtype=np.float32):
     served = range(first_row, first_row + len(records))
-    tiers = [cpu.Tier([tier], first_row) for tier in cpu.split_tiers(program, records)]
+    tiers = [cpu.Tier([tier], first_row) for tier in cpu.split_tiers(program.levels, records)]
     ids, out = np.array(served), np.empty((len(records), means.vectors.shape[1]), dtype)
     request = len(ids), ids.ctypes.data, True, 0, False, level or program.levels, False
-    cpu.gatherer(program, means, tiers, served, False).lookup(
+    cpu.gatherer(Coding(program, None, means), tiers, served, False).lookup(
         *request, NUMPY_OUTPUTS[out.dtype], out.ctypes.data, 1
     )
     return out
@@ -30,7 +31,7 @@ def decode(program, means, records, first_row=0, level=None, dtype=np.float32):
 def round_trip(rows, bits=2, effort="default", means=None):
     program, search = Format(bits, effort=effort).code(rows.shape[1])
     means = means or Means.zero(rows.shape[1])
-    return decode(program, means, cpu.encode(program, search, means, rows.astype(np.float32)).records)
+    return decode(program, means, cpu.encode(Coding(program, search, means), rows.astype(np.float32)).records)
 
 
 def test_a_record_decodes_as_worked_out_by_hand(isa):
@@ -50,7 +51,7 @@ def test_a_short_ring_gets_the_best_of_all_codes(rng):
     codebook = program.points(trellis.windows(program, codes, 8))
     rows = rng.standard_normal((40, 8), np.float32)
     targets = rows / np.sqrt(np.square(rows).mean(axis=1, keepdims=True)) * search.input_rms
-    chosen = cpu.encode(program, search, Means.zero(8), rows).records[:, :2].copy().view("<u2")[:, 0]
+    chosen = cpu.encode(Coding(program, search, Means.zero(8)), rows).records[:, :2].copy().view("<u2")[:, 0]
     for target, code in zip(targets, chosen, strict=True):
         distances = np.square(codebook - target).sum(axis=1)
         assert distances[code] <= distances.min() + 8 * 4.5  # costs are floored to steps of 4
@@ -76,7 +77,7 @@ def test_kernels_write_and_read_the_bytes_of_the_reference(isa, format, width, r
     expected = trellis.encode(program, search, rows, own_means)
     decoded = trellis.decode(program, expected, own_means)
     for threads in (1, 3):
-        encoded = cpu.encode(program, search, means, rows, first_row=1000, threads=threads)
+        encoded = cpu.encode(Coding(program, search, means), rows, first_row=1000, threads=threads)
         assert np.array_equal(encoded.records, expected)
         assert encoded.squared_error / encoded.energy == pytest.approx(relative_error(decoded, rows))
     for level in range(1, program.levels + 1):
@@ -148,14 +149,14 @@ def test_zero_tiny_and_huge_rows_come_back_sane(mean, rng):
 def test_a_record_does_not_depend_on_its_neighbours(rng):
     (program, search), means = Format(2, effort="fast").code(64), Means.zero(64)
     rows, order = rng.standard_normal((100, 64), np.float32), rng.permutation(100)[:45]
-    together = cpu.encode(program, search, means, rows).records
-    assert np.array_equal(cpu.encode(program, search, means, rows[order]).records, together[order])
+    together = cpu.encode(Coding(program, search, means), rows).records
+    assert np.array_equal(cpu.encode(Coding(program, search, means), rows[order]).records, together[order])
 
 
 def test_the_encoder_refuses_non_finite_rows():
     rows = np.full((3, 64), np.nan, np.float32)
     with pytest.raises(ValueError, match="not finite"):
-        cpu.encode(Program(2, 6, 1, 0, ODD_NUMBERS), Search(30, 8), Means.zero(64), rows, threads=2)
+        cpu.encode(Coding(Program(2, 6, 1, 0, ODD_NUMBERS), Search(30, 8), Means.zero(64)), rows, threads=2)
 
 
 def test_an_instruction_set_can_be_forced(isa, monkeypatch):

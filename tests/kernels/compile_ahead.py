@@ -19,6 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from gramlet._codecs.catalogue import Format
+from gramlet._codecs.coding import Coding
 from gramlet._codecs.program import Means
 from gramlet._kernels import gather, gpu
 
@@ -47,7 +48,9 @@ def compile_lookup(
 
     program = format.code(width)[0]
     means = Means(tuple(range(runs)), np.ones((runs, width), np.float32)) if runs else Means.zero(width)
-    gatherer = gpu.Gatherer(program, means, [torch.empty(0)], range(0), False, torch.device("cpu"))
+    gatherer = gpu.Gatherer(
+        Coding(program, None, means), [torch.empty(0)], range(0), False, torch.device("cpu")
+    )
     ids = (
         torch.zeros(tokens + 1, 2, 24, dtype=torch.int32)[:, 1] if strided else torch.zeros(tokens, 48).long()
     )

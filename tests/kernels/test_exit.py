@@ -17,14 +17,13 @@ threading.Thread(target=work, daemon=True).start()
 time.sleep(0.2)
 """
 LOOKS_UP = IN_A_DAEMON.format("table.lookup(ids, out)")
-ENCODES = IN_A_DAEMON.format("cpu.encode(table._entry.program, table._entry.search, Means.zero(64), out[:8])")
+ENCODES = IN_A_DAEMON.format("cpu.encode(table._reader._coding, out[:8])")
 
 
 @pytest.mark.parametrize("ending", [HOLDS_A_TABLE, LOOKS_UP, ENCODES], ids=["holding", "lookup", "encoding"])
 def test_the_interpreter_exits_cleanly(ladder, ending):
     program = f"""
 import gramlet, numpy as np
-from gramlet._codecs.program import Means
 from gramlet._kernels import cpu
 table, ids = gramlet.open({str(ladder._folder)!r})["t"], np.arange(6000) % 600
 out = table.lookup(ids)

@@ -9,6 +9,7 @@ import torch
 
 from gramlet._codecs import trellis
 from gramlet._codecs.catalogue import EFFORTS, Format
+from gramlet._codecs.coding import Coding
 from gramlet._codecs.program import CENTRED, Means, Program
 from gramlet._kernels.cpu import split_tiers
 
@@ -54,8 +55,8 @@ def check(gpu, device, rng):
     def check(program, width, runs=0, dtype=torch.float32):
         records = random_records(rng, program, width)
         means = random_means(rng, width, runs) if runs else Means.zero(width)
-        tiers = [torch.from_numpy(tier).to(device) for tier in split_tiers(program, records)]
-        gatherer = gpu.Gatherer(program, means, tiers, range(ROWS), False, device)
+        tiers = [torch.from_numpy(tier).to(device) for tier in split_tiers(program.levels, records)]
+        gatherer = gpu.Gatherer(Coding(program, None, means), tiers, range(ROWS), False, device)
         ids = rng.permutation(ROWS)[: 3 + VALUES // width]
         levels = 1 + np.arange(len(ids)) % program.levels
         out = torch.full((len(ids) + 1, width), 7.0, dtype=dtype, device=device)
@@ -113,7 +114,7 @@ def test_rows_past_32_bit_offsets(first_row, dtype, gpu, device, rng):
     ids = np.array([0, *(offset // 66 + step for offset in (2**31, 2**32) for step in (-1, 0, 1))])
     records, rows = random_records(rng, program, 256, len(ids)), int(ids[-1]) + 1
     tiers = []
-    for marked in split_tiers(program, records):
+    for marked in split_tiers(program.levels, records):
         if device.type == "cpu":  # address space alone: only the marked pages are ever touched
             tier = torch.frombuffer(mmap.mmap(-1, rows * 66), dtype=torch.uint8).view(rows, 66)
         else:
@@ -121,7 +122,9 @@ def test_rows_past_32_bit_offsets(first_row, dtype, gpu, device, rng):
         tier[ids] = torch.from_numpy(marked).to(device)
         tiers.append(tier)
     means = Means.zero(256)
-    gatherer = gpu.Gatherer(program, means, tiers, range(first_row, first_row + rows), True, device)
+    gatherer = gpu.Gatherer(
+        Coding(program, None, means), tiers, range(first_row, first_row + rows), True, device
+    )
     out = torch.empty(len(ids), 256, device=device)
     gatherer.lookup(out, torch.tensor(first_row + ids, dtype=dtype, device=device), None, 2, False)
     assert np.array_equal(out.cpu(), trellis.decode(program, records, means.of(ids)))

@@ -4,17 +4,21 @@ One pack serves every quantisation of a backbone, so file hashes cannot say. Sha
 sample of rows can.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from gramlet._arguments import Location
 from gramlet._attach.attached import attached_pack, attached_tables
 from gramlet._attach.backbone import table_tensors
+from gramlet._codecs.basis import Basis
 from gramlet._errors import GramletError
 from gramlet._families.discovery import family_of, find_tables
 from gramlet._kernels import cpu
 from gramlet._pack import parts
 from gramlet._pack.manifest import TableEntry
 from gramlet._pack.pack import Pack, open_pack
+from gramlet._pack.side_files import read_coding
 from gramlet._sources.gguf.types import rounding_error
 from gramlet._sources.hashing import LayerHash
 from gramlet._sources.matrix import Matrix
@@ -99,7 +103,7 @@ def _config_fault(checkpoint: Checkpoint, entry: TableEntry) -> str | None:
     if not family or not (name := family.table.fullmatch(entry.name)):
         return f"this gramlet does not know the family {entry.origin.family}"
     try:
-        rows, width, hashed = family.describe(checkpoint, name, entry.width)
+        rows, width, hashed, _ = family.describe(checkpoint, name, entry.width)
     except GramletError as error:
         return f"the checkpoint describes no such {entry.origin.family} table ({error})"
     return shape_fault(entry, (rows, width)) or (hash_fault(entry, hashed) if hashed else None)
@@ -126,15 +130,16 @@ def rows_fault(matrix: Matrix, pack: Pack, entry: TableEntry) -> str | None:
 
     The table's overall error would be a poor yardstick: rare tokens and heavy rows differ widely from it.
     """
-    sample, means = take_sample(matrix, SAMPLE_VALUES), parts.read_means(pack.path, entry)
+    sample, coding = take_sample(matrix, SAMPLE_VALUES), read_coding(pack.path, entry)
+    if isinstance(coding.code, Basis):
+        coding = replace(
+            coding, code=replace(coding.code, analysis=coding.code.inverse())
+        )  # once, for all runs
     follows_gap = np.diff(sample.ids, prepend=-2) > 1
     starts = np.flatnonzero(follows_gap | (np.arange(len(sample.ids)) % RUN_ROWS == 0))
     runs = list(zip(np.split(sample.ids, starts[1:]), np.split(sample.rows, starts[1:]), strict=True))
     expected = np.array(
-        [
-            cpu.encode(entry.program, entry.search, means, rows, int(ids[0])).squared_error
-            for ids, rows in runs
-        ]
+        [cpu.encode(replace(coding, exact=None), rows, int(ids[0])).squared_error for ids, rows in runs]
     )
     original = sample.rows.astype(np.float64)
     found = np.add.reduceat(np.square(pack[entry.name].lookup(sample.ids) - original).sum(axis=1), starts)

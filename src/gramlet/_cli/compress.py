@@ -8,17 +8,33 @@ from typer import Argument, Option
 import gramlet
 from gramlet._cli.display import describe_kernels, meter
 from gramlet._cli.inspect import inspect
-from gramlet._cli.options import Overwrite, Revision, Source, Tensors, Threads
+from gramlet._cli.options import (
+    ExactRows,
+    FittingText,
+    ForModel,
+    Overwrite,
+    Revision,
+    Source,
+    Tensors,
+    Threads,
+)
 from gramlet._kernels.cpu import thread_count
 
 
 def compress(
     source: Source,
     out: Annotated[Path, Argument(help="The folder for the pack.")],
-    bits: Annotated[int | None, Option(help="Bits per value, 1 to 4.  [default: 2]")] = None,
+    bits: Annotated[float | None, Option(help="Mean bits per value, 1 to 6.  [default: 2]")] = None,
     ladder: Annotated[int | None, Option(help="Instead of --bits: 1 to 4 levels of one bit each.")] = None,
     signs: Annotated[bool, Option("--signs", help="Use plain sign codes as a ladder's levels.")] = False,
     effort: Annotated[str, Option(help="fast, default or best: more time for less error.")] = "default",
+    basis: Annotated[
+        bool | None,
+        Option("--basis/--no-basis", help="Code rows in fitted coordinates.  [default: where it pays]"),
+    ] = None,
+    for_model: ForModel = False,
+    text: FittingText = None,
+    exact_rows: ExactRows = None,
     tensor: Tensors = None,
     threads: Threads = None,
     revision: Revision = None,
@@ -33,6 +49,10 @@ def compress(
             ladder=ladder,
             signs=signs,
             effort=effort,
+            basis=basis,
+            for_model=for_model,
+            text=text,
+            exact_rows=exact_rows,
             tensor=tensor,
             threads=threads,
             revision=revision,

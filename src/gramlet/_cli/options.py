@@ -1,5 +1,6 @@
 """Arguments and options that several commands take."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -22,3 +23,10 @@ MaxTokens = Annotated[int, Option(help="Read this many tokens of the text at mos
 Context = Annotated[int | None, Option(help="Tokens in a window.  [default: 512, or the model's limit]")]
 Dtype = Annotated[str | None, Option(help="Of the backbone, such as float32.  [default: the checkpoint's]")]
 Device = Annotated[str | None, Option(help="A device, or transformers' device_map.  [default: cpu]")]
+
+
+ForModel = Annotated[bool, Option("--for-model", help="Code an n-gram table for the weights that read it.")]
+FittingText = Annotated[
+    list[Path] | None, Option(help="Code a token table for how its model reads it on this text. Repeatable.")
+]
+ExactRows = Annotated[int | None, Option(help="Keep this many of the text's commonest tokens' rows whole.")]

@@ -1,6 +1,7 @@
 """`gramlet plan`."""
 
 import json
+import re
 from typing import Annotated, Any
 
 from typer import Option
@@ -14,7 +15,7 @@ from gramlet._cli.display import (
     print_table,
     shape_cells,
 )
-from gramlet._cli.options import AsJson, Revision, Source, Tensors, Threads
+from gramlet._cli.options import AsJson, ExactRows, FittingText, ForModel, Revision, Source, Tensors, Threads
 from gramlet._files import format_bytes
 from gramlet._plan.fit import GPU_SHARE, HOST_SHARE
 
@@ -29,6 +30,9 @@ STATISTICS = {
 
 def plan(
     source: Source,
+    for_model: ForModel = False,
+    text: FittingText = None,
+    exact_rows: ExactRows = None,
     tensor: Tensors = None,
     threads: Threads = None,
     revision: Revision = None,
@@ -41,6 +45,9 @@ def plan(
     with meter("sampling"):
         report = gramlet.plan(
             source,
+            for_model=for_model,
+            text=text,
+            exact_rows=exact_rows,
             tensor=tensor,
             threads=threads,
             revision=revision,
@@ -65,26 +72,32 @@ def plan(
         ),
     )
     print(f"\nEncoding time is for {describe_kernels(report['threads'])}, and leaves out reading the source.")
-    print_table(
-        ("format", "size", "level 1", "error", "time"),
-        (
-            (
-                row["flags"],
-                f"{format_bytes(report['source_bytes'])} to {format_bytes(row['bytes'])}",
-                format_bytes(row["first_level_bytes"]) if row["codec"] != "cp" else "",
-                "unknown" if row["error"] is None else f"{row['error']:.4f}",
-                format_duration(row["seconds"]),
-            )
-            for row in report["formats"]
-        ),
-    )
+    _print_formats(report)
     print_source_error(report["tables"])
     _print_ggml_types(report)
     _print_premises(report["tables"])
+    for advice in report["advice"]:
+        print(f"\n{advice}")
     if report["llama_cpp"]:
         print("\nTo serve a pack from llama.cpp:", *report["llama_cpp"], sep="\n  ")
     if "fit" in report:
         _print_fit(report["fit"])
+
+
+def _print_formats(report: dict[str, Any]) -> None:
+    columns = {
+        "format": lambda row: re.sub(r" --(for-model|text) ?.*", "", row["flags"]),
+        "basis": lambda row: "yes" * row["basis"],
+        "size": lambda row: f"{format_bytes(report['source_bytes'])} to {format_bytes(row['bytes'])}",
+        "level 1": lambda row: format_bytes(row["first_level_bytes"]) if row["codec"] != "cp" else "",
+        "error": lambda row: "unknown" if row["error"] is None else f"{row['error']:.4f}",
+        "reader's error": lambda row: "" if row["reader_error"] is None else f"{row['reader_error']:.4f}",
+        "time": lambda row: format_duration(row["seconds"]),
+    }
+    shown = {
+        title: cells for title, cell in columns.items() if any(cells := list(map(cell, report["formats"])))
+    }
+    print_table(list(shown), zip(*shown.values(), strict=True))
 
 
 def _print_ggml_types(report: dict[str, Any]) -> None:
@@ -118,9 +131,7 @@ def _print_ggml_types(report: dict[str, Any]) -> None:
 
 def _print_premises(tables: list[dict[str, Any]]) -> None:
     premises = {table["name"]: table["premise"] for table in tables}
-    print(
-        "\nThe codec assumes independent Gaussian rows. In brackets: such rows, in a sample of the same size."
-    )
+    print("\nThe plain code assumes independent Gaussian rows. In brackets: a like sample of such rows.")
     print_table(
         ("table", *STATISTICS.values()),
         (

@@ -1,19 +1,21 @@
 """Which of the shipped programs serves each rate, effort and width. tools/search_programs.py finds them."""
 
 import json
+import math
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Literal
 
 from gramlet._arguments import whole_number
-from gramlet._codecs.program import Program, Search
+from gramlet._codecs.program import MAX_LEVELS, Program, Search
 from gramlet._errors import GramletError
 
 PROGRAMS_FILE = Path(__file__).with_name("programs.json")
-DEFAULT_BITS = 2
+DEFAULT_BITS, MAX_BITS = 2, 6
 EFFORTS = ("fast", "default", "best")
 SEAM = {"fast": 32, "default": 48, "best": 256}  # values searched on each side of the ring's seam
+LONG_RING = 128  # values. In a shorter one, the default effort's window gains nothing
 # Each window bit doubles the work. For each rate: short rings, then the three efforts.
 WINDOW_BITS = {1: (5, 8, 10, 13), 2: (6, 10, 12, 14), 3: (7, 9, 12, 14), 4: (8, 10, 12, 14)}
 # A level's weight follows the RMS of the Gaussian residual that it codes.
@@ -26,15 +28,25 @@ SIGNS = Program(1, 5, 2**15, 0, (-127,) * 32 + (127,) * 32)  # the label depends
 class Format:
     """What the user asked for: CP at some `bits`, or a `ladder` of 1-bit levels."""
 
-    bits: int | None = None
+    bits: float | None = None  # a mean over the row
     ladder: int | None = None
     signs: bool = False
     effort: str = "default"
+    basis: bool | None = None  # by default, where it pays
 
     def __post_init__(self) -> None:
-        for name, value in (("bits", self.bits), ("ladder", self.ladder)):
-            if value is not None:
-                whole_number(value, name, most=4)
+        if self.bits is not None:
+            if type(self.bits) not in (int, float) or not 1 <= self.bits <= MAX_BITS:
+                raise GramletError(f"bits must be a number from 1 to {MAX_BITS}, not {self.bits!r}")
+            object.__setattr__(self, "bits", self.bits if self.bits % 1 else int(self.bits))
+        if self.ladder is not None:
+            whole_number(self.ladder, "ladder", most=MAX_LEVELS)
+        if self.basis not in (None, True, False):
+            raise GramletError(f"basis must be True, False or None, not {self.basis!r}")
+        if self.basis is False and self.needs_basis:
+            raise GramletError(f"without a basis, bits must be 1, 2, 3 or 4, not {self.bits}")
+        if self.basis and self.signs:
+            raise GramletError("sign codes are a baseline, and take no basis")
         if self.bits and self.ladder:
             raise GramletError("give bits or ladder, not both: a ladder has one bit per level")
         if self.signs and not self.ladder:
@@ -44,7 +56,27 @@ class Format:
 
     def __str__(self) -> str:
         size = f"--ladder {self.ladder}" if self.ladder else f"--bits {self.bits or DEFAULT_BITS}"
-        return f"{size} --signs" if self.signs else f"{size} --effort {self.effort}"
+        basis = {None: "", True: " --basis", False: " --no-basis"}[self.basis]
+        return f"{size} --signs" if self.signs else f"{size} --effort {self.effort}{basis}"
+
+    @property
+    def level_bits(self) -> float:
+        return 1 if self.ladder else self.bits or DEFAULT_BITS
+
+    @property
+    def needs_basis(self) -> bool:
+        return bool(self.basis) or self.level_bits not in WINDOW_BITS
+
+    def code_bytes(self, width: int) -> int:
+        """Of one level."""
+        return math.ceil(round(self.level_bits * width / 8, 6))
+
+    def ring_code(self, bits: int, size: int) -> tuple[Program, Search]:
+        """For `size` coordinates of a basis. A ring's gain becomes its weight, so it is the best fit."""
+        effort = self.effort if size >= LONG_RING or self.effort == "best" else "fast"
+        program, search = Format(bits, effort=effort).code(size)
+        seam = search.seam if effort == "best" else min(search.seam, SEAM["fast"])
+        return program, replace(search, seam=seam, restore_norm=False)
 
     @property
     def codec(self) -> Literal["cp", "ladder", "signs"]:
@@ -54,7 +86,7 @@ class Format:
         if self.signs:
             # Scaled up, so that no value is too small to have a sign. Restoring the norm adds 11% of error.
             return replace(SIGNS, weights=SIGN_WEIGHTS[: self.ladder]), Search(127, 8, restore_norm=False)
-        bits = 1 if self.ladder else self.bits or DEFAULT_BITS
+        bits = int(self.level_bits)
         shortest, *by_effort = WINDOW_BITS[bits]
         # Paths need room to settle on a state at the seam. Below these widths, a shorter window wins.
         windows = by_effort[: EFFORTS.index(self.effort) + 1]

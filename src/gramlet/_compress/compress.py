@@ -1,48 +1,50 @@
 """Source tables to a pack, one block at a time."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from gramlet._arguments import Location, warn_unused
 from gramlet._codecs.catalogue import Format
-from gramlet._codecs.program import MAX_WIDTH, MIN_WIDTH, Means
-from gramlet._compress.centring import choose_means
+from gramlet._codecs.program import GAIN_BYTES, MAX_WIDTH, MIN_WIDTH
+from gramlet._compress.choice import Choice, Chooser
+from gramlet._compress.drafts import Draft, draft_table, dump_fit, read_fit
 from gramlet._errors import GramletError
 from gramlet._families.discovery import find_tables
+from gramlet._files import file_digest
 from gramlet._kernels import cpu
-from gramlet._pack import manifest, parts, writer
+from gramlet._metrics.request import Reader, ReaderRequest
+from gramlet._metrics.tying import is_tied, tied_advice
+from gramlet._pack import manifest, writer
 from gramlet._pack.pack import Pack
+from gramlet._pack.side_files import dump_side_files
 from gramlet._progress import Odometer, Progress
-from gramlet._sources.matrix import Matrix, Piece
+from gramlet._sources.matrix import Matrix
 from gramlet._sources.sampling import take_sample
 from gramlet._sources.tensors import Checkpoint
+from gramlet._text.inputs import existing_files
 from gramlet._threads import map_ahead
 
 READ_AHEAD = 3  # blocks that are fetched and widened while one is encoded
-
-
-@dataclass(frozen=True)
-class _Job:
-    matrix: Matrix
-    entry: manifest.TableEntry
-    means: Means
-
-    def read_block(self, block: int) -> np.ndarray:
-        rows = self.entry.block_range(block)
-        return self.matrix.read(rows.start, rows.stop)
 
 
 def compress(
     source: Location,
     out: Location,
     *,
-    bits: int | None = None,
+    bits: float | None = None,
     ladder: int | None = None,
     signs: bool = False,
     effort: str = "default",
+    basis: bool | None = None,
+    for_model: bool = False,
+    text: Location | Sequence[Location] | None = None,
+    exact_rows: int | None = None,
     tensor: str | Sequence[str] | None = None,
     threads: int | None = None,
     revision: str | None = None,
@@ -55,17 +57,26 @@ def compress(
 
     Args:
         source: a checkpoint folder, a .safetensors or .npy file, or a Hub id.
-        bits: per value, 1 to 4; by default 2.
+        bits: per value, from 1 to 6; by default 2. A fraction, or more than 4, takes a basis.
         ladder: in place of `bits`, this many 1-bit levels, which can be read to any depth.
         signs: plain sign codes as a ladder's levels, the baseline for its trellis codes.
         effort: "fast", "default" or "best". It changes time and error, not size.
+        basis: code rows in other coordinates, at uneven rates; by default, where a sample shows that it pays.
+        for_model: fit the basis to the weights that read an n-gram table.
+        text: fit it to how the model reads a token table on these plain text or JSONL files.
+        exact_rows: keep the rows of this many of the text's commonest tokens whole.
         tensor: the matrices to compress, in place of the tables that are recognised.
         threads: for encoding; by default, one for each core.
         revision: a branch, tag or commit, for a Hub id.
         overwrite: replace the pack in `out`, once the new one is whole.
         progress: called with the rows done and the rows in all.
     """
-    wanted = Format(bits, ladder, signs, effort)
+    wanted, request = (
+        Format(bits, ladder, signs, effort, basis),
+        ReaderRequest(for_model, existing_files(text), exact_rows, basis),
+    )
+    if signs and request.flags():
+        raise GramletError(f"sign codes are a baseline, and take no {request.flags()[0]}")
     warn_unused("on sign codes", effort=signs and effort != "default")
     cpu.isa()
     encoders, folder = cpu.thread_count(threads), Path(out)
@@ -73,14 +84,27 @@ def compress(
     matrices = source_tables(checkpoint, tensor)
     writer.check_destination(folder, sum(record_bytes(matrix, wanted) for matrix in matrices), overwrite)
 
-    versions = _versions(checkpoint, matrices)
-    jobs = [_prepare(index, matrix, wanted) for index, matrix in enumerate(matrices)]
-    store = checkpoint.store
-    draft = manifest.Manifest(store.location, store.revision, tuple(job.entry for job in jobs))
-    pack = writer.PackWriter(folder, draft, str(wanted), versions)
+    for matrix in matrices:
+        if is_tied(checkpoint, matrix) and not request.text:
+            warnings.warn(tied_advice(checkpoint, matrix, folder, revision), stacklevel=2)
+
+    settings, versions = " ".join([str(wanted), *request.flags()]), _versions(checkpoint, matrices, request)
+    begun = writer.unfinished_tables(folder, settings, versions)
+    drafts = list(_recalled_drafts(folder, matrices, wanted)) if len(begun) == len(matrices) else []
+    if [draft.entry.id for draft in drafts] != begun or not drafts:
+        drafts = list(_new_drafts(matrices, wanted, request.readers(checkpoint, matrices), encoders))
+    fits = {
+        writer.side_name(n, "fit"): dump_fit(d)
+        for n, d in enumerate(drafts)
+        if d.entry.basis or d.entry.exact
+    }
+    whole = manifest.Manifest(
+        checkpoint.store.location, checkpoint.store.revision, tuple(d.entry for d in drafts)
+    )
+    pack = writer.PackWriter(folder, whole, settings, versions, fits)
     with pack.resuming(overwrite):
-        _encode_missing_blocks(pack, jobs, encoders, progress)
-        if _versions(checkpoint, matrices) != versions:
+        _encode_missing_blocks(pack, matrices, drafts, encoders, progress)
+        if _versions(checkpoint, matrices, request) != versions:
             raise GramletError(f"{checkpoint} changed while it was being compressed")
         pack.finish()
     return Pack(folder, threads)
@@ -94,82 +118,67 @@ def source_tables(checkpoint: Checkpoint, tensor: str | Sequence[str] | None) ->
                 f"{matrix.name} has {matrix.rows:,} rows of width {matrix.width:,}; a table needs "
                 f"1 to {manifest.MAX_ROWS:,} rows of width {MIN_WIDTH} to {MAX_WIDTH:,}"
             )
-    return matrices
+    # Slices that are too narrow for a code of their own stay together.
+    return [m if m.width // m.slices >= MIN_WIDTH else replace(m, slices=1) for m in matrices]
 
 
 def record_bytes(matrix: Matrix, wanted: Format) -> int:
-    program, _ = wanted.code(matrix.width)
-    return matrix.rows * program.levels * program.record_bytes(matrix.width)
+    records = matrix.rows * matrix.slices * (wanted.ladder or 1)
+    return records * (wanted.code_bytes(matrix.width // matrix.slices) + GAIN_BYTES)
 
 
-def _versions(checkpoint: Checkpoint, matrices: list[Matrix]) -> dict[str, str]:
+def _versions(checkpoint: Checkpoint, matrices: list[Matrix], request: ReaderRequest) -> dict[str, str]:
     files = {tensor.file for matrix in matrices for tensor in matrix.tensors}
-    return {file: checkpoint.store.version(file) for file in sorted(files)}
+    versions = {file: checkpoint.store.version(file) for file in sorted(files)}
+    return versions | {f"text {number}": file_digest(path) for number, path in enumerate(request.text)}
 
 
-def _prepare(index: int, matrix: Matrix, wanted: Format) -> _Job:
-    program, search = wanted.code(matrix.width)
-    sample = take_sample(matrix)
-    means = choose_means(matrix, sample)
-    means_file = None
-    if means:
-        checksum = manifest.crc32(parts.dump_means(means.vectors))
-        means_file = manifest.MeansFile(writer.means_name(index), checksum, means.starts)
-    block_rows = parts.rows_per_block(matrix.width)
-    part_rows = parts.rows_per_part(max(1, program.levels - 1) * program.record_bytes(matrix.width))
-    numbers = range(-(-matrix.rows // part_rows))
-    entry = manifest.TableEntry(
-        name=matrix.name,
-        id="",
-        rows=matrix.rows,
-        width=matrix.width,
-        codec=wanted.codec,
-        program=program,
-        effort=wanted.effort,
-        search=search,
-        errors=(0.0,) * program.levels,
-        means=means_file,
-        block_rows=block_rows,
-        part_rows=part_rows,
-        tiers=tuple(
-            tuple(manifest.Part(writer.part_name(index, tier, number), "") for number in numbers)
-            for tier in range(min(2, program.levels))
-        ),
-        origin=manifest.Origin(
-            family=matrix.family,
-            multipliers=matrix.hash.multipliers if matrix.hash else (),
-            head_sizes=matrix.hash.head_sizes if matrix.hash else (),
-            stored_bytes=matrix.stored_bytes,
-            tensors=tuple(_source_tensor(piece) for piece in matrix.pieces),
-        ),
-    )
-    entry = replace(entry, id=manifest.table_id(entry, sample.rows))
-    return _Job(matrix, entry, means or Means.zero(matrix.width))
-
-
-def _source_tensor(piece: Piece) -> manifest.SourceTensor:
-    stored_scale = None
-    if scale := piece.scale:
-        stored = scale.tensor
-        stored_scale = manifest.SourceScale(
-            stored.name, stored.dtype, stored.shape, scale.block, scale.single
+def _new_drafts(
+    matrices: list[Matrix], wanted: Format, readers: list[Reader], threads: int
+) -> Iterator[Draft]:
+    for index, (matrix, reader) in enumerate(zip(matrices, readers, strict=True)):
+        sample = take_sample(matrix)
+        yield draft_table(
+            index, matrix, sample, wanted, Chooser(matrix, sample, reader, threads).choose(wanted)
         )
-    return manifest.SourceTensor(piece.name, piece.tensor.dtype, piece.rows, stored_scale)
+
+
+def _recalled_drafts(folder: Path, matrices: list[Matrix], wanted: Format) -> Iterator[Draft]:
+    """As an interrupted run had them, if it was of these tables. Nothing is fitted a second time."""
+    for index, matrix in enumerate(matrices):
+        fit, sample = folder / manifest.STAGING / writer.side_name(index, "fit"), take_sample(matrix)
+        if fit.exists():
+            choice = read_fit(fit)
+        elif not wanted.needs_basis:
+            choice = Choice(Chooser(matrix, sample, Reader(), 1).plain(wanted))
+        else:
+            return
+        with suppress(ValueError):  # the fit is another table's
+            yield draft_table(index, matrix, sample, wanted, choice)
 
 
 def _encode_missing_blocks(
-    pack: writer.PackWriter, jobs: list[_Job], threads: int, progress: Progress | None
+    pack: writer.PackWriter,
+    matrices: list[Matrix],
+    drafts: list[Draft],
+    threads: int,
+    progress: Progress | None,
 ) -> None:
-    advance = Odometer(sum(job.entry.rows for job in jobs), progress)
-    advance(sum(len(jobs[index].entry.block_range(block)) for index, block in pack.written))
-    for index, job in enumerate(jobs):
-        entry = job.entry
-        if entry.means:
-            pack.write_file(entry.means.file, parts.dump_means(job.means.vectors))
-        missing = [block for block in range(entry.blocks) if (index, block) not in pack.written]
-        blocks = map_ahead(job.read_block, missing, READ_AHEAD, READ_AHEAD)
-        for block, rows in zip(missing, blocks, strict=True):
-            first_row = entry.block_range(block).start
-            encoded = cpu.encode(entry.program, entry.search, job.means, rows, first_row, threads)
-            pack.write_block(index, block, encoded)
+    advance = Odometer(sum(matrix.rows for matrix in matrices), progress)
+    advance(sum(len(drafts[index].entry.block_range(block)) for index, block in pack.written))
+    for index, (matrix, (entry, coding)) in enumerate(zip(matrices, drafts, strict=True)):
+        for file, data in dump_side_files(entry, coding).items():
+            pack.write_file(file, data)
+        missing = {
+            block: entry.block_range(block)
+            for block in range(entry.blocks)
+            if (index, block) not in pack.written
+        }
+        blocks = map_ahead(partial(_read, matrix), missing.values(), READ_AHEAD, READ_AHEAD)
+        for (block, ids), rows in zip(missing.items(), blocks, strict=True):
+            pack.write_block(index, block, cpu.encode(coding, rows, ids.start, threads))
             advance(len(rows))
+
+
+def _read(matrix: Matrix, ids: range) -> np.ndarray:
+    return matrix.read(ids.start, ids.stop)

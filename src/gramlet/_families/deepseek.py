@@ -64,14 +64,20 @@ def describe_gguf(model: Checkpoint) -> dict[str, Described]:
     return {f"blk.{layer}.engram_embd.weight": table for layer, table in tables.items()}
 
 
+def readers(checkpoint: Checkpoint, table: str) -> list[str]:
+    """One matrix gives the keys and the value."""
+    return [table.replace("engram_embd.", "engram_kv.").replace("engram.embed.", "engram.wkv.")]
+
+
 FAMILY: Family = Family(
     "deepseek",
     TABLE,
     find_tables,
     describe,
+    readers,
     config_key="engram_layer_ids",
     engines=Engines(
         {"cuda": (), "pinned": ("--engram-config", '{"placement": "cpu"}')}, vllm_splits_by_head=True
     ),
 )
-GGUF = gguf.GgufFamily(FAMILY.name, describe_gguf)
+GGUF = gguf.GgufFamily(FAMILY.name, describe_gguf, readers)

@@ -10,7 +10,7 @@ from gramlet._families.gguf import GgufFamily
 from gramlet._sources.matrix import Matrix, read_piece
 from gramlet._sources.tensors import FLOATS, FP8, READABLE, Checkpoint, Tensor
 
-FAMILIES = (deepseek.FAMILY, qwen.FAMILY, longcat.FAMILY, xgram.FAMILY)
+FAMILIES = (deepseek.FAMILY, qwen.FAMILY, longcat.FAMILY, gemma.FAMILY, xgram.FAMILY)
 GGUF_FAMILIES = (deepseek.GGUF, qwen.GGUF, gemma.GGUF)  # those that llama.cpp runs
 CANDIDATES_SHOWN = 8
 
@@ -39,6 +39,13 @@ def family_tables(checkpoint: Checkpoint) -> list[Matrix]:
 def family_of(table: str) -> Family | None:
     """The family that names a table so."""
     return next((family for family in FAMILIES if family.table.fullmatch(table)), None)
+
+
+def readers_of(checkpoint: Checkpoint, table: Matrix) -> list[str]:
+    """The weights that multiply a table's rows; none if its family does not say."""
+    families = GGUF_FAMILIES if checkpoint.gguf else FAMILIES
+    readers = next((family.readers for family in families if family.name == table.family), None)
+    return readers(checkpoint, table.name) if readers else []
 
 
 def _named(checkpoint: Checkpoint, name: str) -> Matrix:

@@ -16,6 +16,7 @@ class Described(NamedTuple):
     rows: int
     width: int
     hash: LayerHash | None = None
+    slices: int = 1
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Family:
     find_tables: Callable[[Checkpoint], list[Matrix]]
     # From a match of `table`, and a width to assume where the config gives none.
     describe: Callable[[Checkpoint, re.Match[str], int], Described]
+    # From a table's name: the weights that multiply a token's rows, which lie side by side in their columns.
+    readers: Callable[[Checkpoint, str], list[str]] | None = None
     computed_tensors: tuple[str, ...] = ()  # endings of those that a model works out if they are not stored
     config_key: str | None = None  # that marks its models
     engines: Engines | None = None

@@ -18,6 +18,7 @@ class GgufFamily:
     name: str  # as packs record it
     # The tables that a GGUF should hold, in order, with their fewest rows; none if its family is another.
     describe: Callable[[Checkpoint], dict[str, Described]]
+    readers: Callable[[Checkpoint, str], list[str]] | None = None  # as a `Family` has them
 
     def find_tables(self, model: Checkpoint) -> list[Matrix]:
         tables, matrices, first = self.describe(model), [], 0
@@ -34,7 +35,7 @@ class GgufFamily:
                 raise GramletError(
                     f"the keys of {model} ask for {table.rows:,} x {table.width:,}, not {piece.tensor}"
                 )
-            matrices.append(Matrix(name, (piece,), self.name, table.hash))
+            matrices.append(Matrix(name, (piece,), self.name, table.hash, table.slices))
             first += table.rows
         return matrices
 

@@ -49,4 +49,8 @@ def describe(checkpoint: Checkpoint, table: re.Match[str], width: int) -> Descri
     return Described(rows[int(table[1])], integer(config, "ngram_row_width", share))
 
 
-FAMILY: Family = Family("longcat", TABLE, find_tables, describe)
+def readers(checkpoint: Checkpoint, table: str) -> list[str]:
+    return [table.replace(".embedders.", ".post_projs.")]
+
+
+FAMILY: Family = Family("longcat", TABLE, find_tables, describe, readers)

@@ -125,15 +125,23 @@ def describe_gguf(model: Checkpoint) -> dict[str, Described]:
     return dict(zip([gguf.TABLE], tables.values(), strict=False))
 
 
+def readers(checkpoint: Checkpoint, table: str) -> list[str]:
+    if checkpoint.gguf:
+        (layer,) = gguf.hashed_tables(checkpoint)
+        return [f"blk.{layer}.ple_{part}.weight" for part in ("key", "value")]
+    return [f"{table.rpartition('ple_embedding.')[0]}{part}_proj.weight" for part in ("key", "value")]
+
+
 FAMILY: Family = Family(
     "qwen",
     TABLE,
     find_tables,
     describe,
+    readers,
     computed_tensors=HASH_TENSORS,
     engines=Engines(
         {"cuda": ("--no-ple-offload-embedding",), "pinned": ("--ple-offload-embedding",)},
         vllm_splits_by_head=False,
     ),
 )
-GGUF = gguf.GgufFamily(FAMILY.name, describe_gguf)
+GGUF = gguf.GgufFamily(FAMILY.name, describe_gguf, readers)

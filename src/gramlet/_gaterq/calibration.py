@@ -11,7 +11,7 @@ from safetensors.numpy import save
 
 from gramlet._errors import GramletError
 from gramlet._files import replacing
-from gramlet._pack.manifest import CALIBRATIONS, crc32
+from gramlet._pack.manifest import CALIBRATIONS, arrays_crc32
 from gramlet._pack.pack import Pack
 
 VERSION = 1  # also of the scores: quantiles of another formula would miss every budget
@@ -79,7 +79,12 @@ def write_calibration(pack: Pack, model: str, calibration: Calibration) -> Path:
     tensors = {f"quantiles/{policy}": values for policy, values in calibration.quantiles.items()}
     for name, (ids, counts) in calibration.counts.items():
         tensors |= {f"ids/{name}": ids, f"counts/{name}": counts}
-    identity = {"version": VERSION, "model": model, "tables": _table_ids(pack), "crc32": _checksum(tensors)}
+    identity = {
+        "version": VERSION,
+        "model": model,
+        "tables": _table_ids(pack),
+        "crc32": arrays_crc32(tensors),
+    }
     path = _path(pack, model)
     with replacing(path) as draft:
         draft.write_bytes(save(tensors, {"calibration": json.dumps(identity)}))
@@ -104,7 +109,7 @@ def read_calibration(pack: Pack, model: str) -> Calibration:
             raise GramletError(f"{path} has the newer format version {identity['version']}: upgrade gramlet")
         if (identity["model"], identity["tables"]) != (model, _table_ids(pack)):
             raise GramletError(f"{path} holds thresholds from another model or another pack: {advice}")
-        if identity["crc32"] != _checksum(tensors):
+        if identity["crc32"] != arrays_crc32(tensors):
             raise ValueError("its checksum does not match")
         return Calibration(
             {
@@ -124,7 +129,3 @@ def _path(pack: Pack, model: str) -> Path:
 
 def _table_ids(pack: Pack) -> list[str]:
     return [entry.id for entry in pack._manifest.tables]
-
-
-def _checksum(tensors: Mapping[str, np.ndarray]) -> str:
-    return crc32(b"".join(tensors[name].tobytes() for name in sorted(tensors)))

@@ -17,6 +17,18 @@ class Codec:
         /,
     ) -> None: ...
 
+class Basis:
+    def __init__(
+        self,
+        code_bytes: int,
+        edges: Sequence[int],
+        rings: Sequence[tuple[Codec, int, int]],
+        starts: Sequence[int],
+        entries: np.ndarray,
+        scales: np.ndarray,
+        /,
+    ) -> None: ...
+
 class Search:
     def __init__(self, input_rms: float, seam: int, restore_norm: bool, /) -> None: ...
 
@@ -27,12 +39,15 @@ class Table:
     def __init__(
         self,
         isa: str,
-        codec: Codec,
+        code: Codec | Basis,
         means: Means,
         tiers: Sequence[tuple[Sequence[np.ndarray], int, bool]],
         begin: int,
         end: int,
         shard: bool,
+        slices: int,
+        exact_ids: Sequence[int],
+        exact_rows: np.ndarray,
         /,
     ) -> None: ...
     def lookup(
@@ -49,6 +64,9 @@ class Table:
         threads: int,
         /,
     ) -> bool: ...
+    def multiply(
+        self, ids: np.ndarray, queries: np.ndarray, shifts: np.ndarray, out: np.ndarray, threads: int, /
+    ) -> bool: ...
     def prefetch(
         self, count: int, ids: int, wide_ids: bool, levels: int, wide_levels: bool, level: int, /
     ) -> None: ...
@@ -56,8 +74,8 @@ class Table:
 
 def encode(
     isa: str,
-    codec: Codec,
-    search: Search,
+    code: Codec | Basis,
+    search: Search | tuple[Sequence[Search], np.ndarray],
     means: Means,
     rows: np.ndarray,
     first_row: int,

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Sequence
 from dataclasses import astuple
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from gramlet._arguments import whole_number
-from gramlet._codecs.program import Means, Program, Search
+from gramlet._codecs.basis import Basis
+from gramlet._codecs.coding import Coding
+from gramlet._codecs.program import Program
 from gramlet._errors import GramletError
 from gramlet._kernels import _native
 
@@ -48,33 +50,72 @@ def thread_count(threads: int | None) -> int:
     return whole_number(threads, "threads", most=MAX_THREADS)
 
 
-def encode(
-    program: Program, search: Search, means: Means, rows: np.ndarray, first_row: int = 0, threads: int = 1
-) -> Encoded:
+def encode(coding: Coding, rows: np.ndarray, first_row: int = 0, threads: int = 1) -> Encoded:
     """Encode float32 `rows`, which begin at row `first_row` of their table."""
-    count, width = rows.shape
-    records = np.empty((count, program.levels * program.record_bytes(width)), np.uint8)
-    codec, centres = _codec(program, means)
-    rows = np.ascontiguousarray(rows)
-    squares = np.empty((count, 1 + program.levels))
-    effort = _native.Search(*astuple(search))
-    _native.encode(isa(), codec, effort, centres, rows, first_row, records, squares, threads)
-    energy, *squared_errors = squares.sum(axis=0).tolist()
-    return Encoded(records, energy, squared_errors)
+    count, levels = len(rows), coding.code.levels
+    records = np.empty((coding.slices, count, levels * coding.record_bytes // coding.slices), np.uint8)
+    squares = np.empty((coding.slices, count, 1 + levels))
+    for index, columns in enumerate(np.hsplit(rows, coding.slices)):
+        own = coding.of_slice(index)
+        job = _code(own), _search(own), _means(own), np.ascontiguousarray(columns), first_row
+        _native.encode(isa(), *job, records[index], squares[index], threads)
+    if coding.exact:
+        places = coding.exact.ids - first_row
+        squares[:, places[(places >= 0) & (places < count)], 1:] = 0
+    energy, *squared_errors = squares.sum(axis=0).sum(axis=0).tolist()
+    by_level = records.reshape(coding.slices, count, levels, -1).transpose(1, 2, 0, 3)
+    return Encoded(by_level.reshape(count, -1), energy, squared_errors)
 
 
-def split_tiers(program: Program, records: np.ndarray) -> list[np.ndarray]:
+def split_tiers(levels: int, records: np.ndarray) -> list[np.ndarray]:
     """Each row's first record, and its deeper ones if it has any."""
-    size = records.shape[1] // program.levels
+    size = records.shape[1] // levels
     return [np.ascontiguousarray(tier) for tier in np.hsplit(records, [size]) if tier.shape[1]]
 
 
-def gatherer(program: Program, means: Means, tiers: Sequence[Tier], ids: range, shard: bool) -> _native.Table:
+def gatherer(coding: Coding, tiers: Sequence[Tier], ids: range, shard: bool) -> _native.Table:
     """Serves `ids`. For any other id, a `shard` gives zeros and a whole table raises IndexError."""
-    return _native.Table(isa(), *_codec(program, means), tiers, ids.start, ids.stop, shard)
-
-
-def _codec(program: Program, means: Means) -> tuple[_native.Codec, _native.Means]:
-    return _native.Codec(means.vectors.shape[1], *astuple(program)), _native.Means(
-        means.starts, means.vectors
+    exact_ids, exact_rows = coding.exact or (np.empty(0, np.int64), np.empty(0, np.float32))
+    served = ids.start, ids.stop, shard
+    return _native.Table(
+        isa(), _code(coding), _means(coding), tiers, *served, coding.slices, exact_ids.tolist(), exact_rows
     )
+
+
+def round_trip(coding: Coding, rows: np.ndarray, threads: int = 1) -> list[np.ndarray]:
+    """A whole small table, as it decodes at each level."""
+    levels, ids = coding.code.levels, np.arange(len(rows))
+    tiers = [Tier([records]) for records in split_tiers(levels, encode(coding, rows, 0, threads).records)]
+    table, decoded = (
+        gatherer(coding, tiers, range(len(rows)), False),
+        np.empty((levels, *rows.shape), np.float32),
+    )
+    for level, out in enumerate(decoded, 1):
+        table.lookup(
+            len(ids), ids.ctypes.data, True, 0, False, level, False, FLOAT32, out.ctypes.data, threads
+        )
+    return list(decoded)
+
+
+def _code(coding: Coding) -> _native.Codec | _native.Basis:
+    code = coding.code
+    if isinstance(code, Program):
+        return _native.Codec(coding.width // coding.slices, *astuple(code))
+    allocation = code.allocation
+    rings = [
+        (_native.Codec(r.stop - r.start, *astuple(r.program)), r.level, r.start) for r in allocation.rings
+    ]
+    arrays = np.ascontiguousarray(code.entries), np.ascontiguousarray(code.scales)
+    return _native.Basis(allocation.code_bytes, allocation.edges, rings, code.starts, *arrays)
+
+
+def _search(coding: Coding) -> Any:
+    if coding.search:
+        return _native.Search(*astuple(coding.search))
+    basis = cast(Basis, coding.code)
+    analysis = basis.inverse() if basis.analysis is None else np.ascontiguousarray(basis.analysis)
+    return [_native.Search(*astuple(ring.search)) for ring in basis.allocation.rings], analysis
+
+
+def _means(coding: Coding) -> _native.Means:
+    return _native.Means(coding.means.starts, np.ascontiguousarray(coding.means.vectors))

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gramlet._codecs.program import MAX_LEVELS, Means, Program
+from gramlet._codecs.coding import Coding
+from gramlet._codecs.program import MAX_LEVELS, Program
+from gramlet._errors import GramletError
 from gramlet._kernels import gather
 
 MAX_IDS = 2**31 - 1  # in one launch; the kernel numbers them in 32 bits
@@ -31,13 +33,15 @@ class Gatherer:
 
     def __init__(
         self,
-        program: Program,
-        means: Means,
+        coding: Coding,
         tiers: Sequence[Tensor],
         ids: range,
         shard: bool,
         device: torch.device,
     ) -> None:
+        program, means = coding.code, coding.means
+        if not isinstance(program, Program) or coding.slices > 1 or coding.exact:
+            raise GramletError("a GPU does not read format version 2")
         self._tiers = tiers  # the directory holds only their addresses
         with torch.inference_mode(False):  # or else they could not be reset outside it
             slots = gather.COUNT_SLOTS.value, gather.SLOT_WORDS.value

@@ -7,13 +7,16 @@ from torch import Tensor, nn
 
 from gramlet._errors import GramletError, RowIdError
 from gramlet._memory.tables import Table, TableEmbedding
+from gramlet._pack import table as packed
 
 HEAD_CHUNK_VALUES = 2**19  # 2 MB: stays in cache until it is multiplied, and is worth a trip through Python
 GPU_HEAD_CHUNK_VALUES = 2**24  # a GPU needs this much to outlast the launches
+# Up to so many tokens, multiplying the codes is quicker than decoding rows for torch's product.
+MULTIPLIED_TOKENS, BASIS_MULTIPLIED_TOKENS = 8, 64
 
 
 class TableHead(nn.Module):
-    """An output head that decodes its matrix a chunk at a time, and so never holds it."""
+    """An output head that never holds its matrix. A few tokens multiply the codes; more decode chunks."""
 
     def __init__(self, table: Table, bias: nn.Parameter | None) -> None:
         super().__init__()
@@ -26,11 +29,28 @@ class TableHead(nn.Module):
         return self.rows.weight.new_empty(self.out_features, 0)
 
     def forward(self, hidden: Tensor) -> Tensor:
+        logits = self._from_codes(hidden) if self._is_quick_from_codes(hidden) else self._from_rows(hidden)
+        return logits if self.bias is None else logits + self.bias
+
+    def _is_quick_from_codes(self, hidden: Tensor) -> bool:
+        table = self.rows.table
+        if not isinstance(table, packed.Table) or not getattr(table._reader, "can_multiply", False):
+            return False
+        most = BASIS_MULTIPLIED_TOKENS if table._entry.basis else MULTIPLIED_TOKENS
+        needs_torch = hidden.requires_grad or hidden.dtype == torch.float64
+        return hidden.numel() <= most * self.in_features and not needs_torch
+
+    def _from_codes(self, hidden: Tensor) -> Tensor:
+        table: Any = self.rows.table
+        with torch.autocast("cpu", enabled=False):
+            logits = table._reader.multiply(hidden.reshape(-1, self.in_features).to("cpu", torch.float32))
+        return logits.to(hidden).view(*hidden.shape[:-1], self.out_features)
+
+    def _from_rows(self, hidden: Tensor) -> Tensor:
         ids = torch.arange(self.out_features, device=hidden.device)
         values = GPU_HEAD_CHUNK_VALUES if self.rows.table_device.type == "cuda" else HEAD_CHUNK_VALUES
         chunks = ids.split(max(1, values // self.in_features))
-        logits = torch.cat([nn.functional.linear(hidden, self.rows(chunk)) for chunk in chunks], dim=-1)
-        return logits if self.bias is None else logits + self.bias
+        return torch.cat([nn.functional.linear(hidden, self.rows(chunk)) for chunk in chunks], dim=-1)
 
 
 class _RowsFromTable(nn.Embedding):

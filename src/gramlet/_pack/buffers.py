@@ -75,4 +75,4 @@ def checked_output(out: Any, shape: tuple[int, ...]) -> tuple[int, int]:
 
 
 def bad_level(level: object, entry: TableEntry) -> GramletError:
-    return GramletError(f"level {level} is out of range: {entry.name} has levels 1 to {entry.program.levels}")
+    return GramletError(f"level {level} is out of range: {entry.name} has levels 1 to {entry.levels}")

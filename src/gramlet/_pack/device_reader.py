@@ -18,6 +18,7 @@ from gramlet._pack import parts
 from gramlet._pack.buffers import bad_level, checked_ids, checked_output
 from gramlet._pack.manifest import TableEntry
 from gramlet._pack.placement import Placements
+from gramlet._pack.side_files import read_coding
 
 OUTPUT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -39,16 +40,16 @@ class DeviceReader:
         device: torch.device,
     ) -> None:
         self._folder, self._entry, self._placements, self._threads = folder, entry, placements, threads
-        self.device, self.width, self.levels = device, entry.width, entry.program.levels
+        self.device, self.width, self.levels = device, entry.width, entry.levels
         self.kernel = self._place(served, shard)
 
     def prefetch(self, ids: Any, level: Any) -> None:
         """Nothing is on disk, so there is nothing to start."""
 
     def _place(self, served: range, shard: bool) -> gpu.Gatherer:
-        means = parts.read_means(self._folder, self._entry)
+        coding = read_coding(self._folder, self._entry)
         tiers = [self._load(tier, served) for tier in range(len(self._entry.tiers))]
-        return gpu.Gatherer(self._entry.program, means, tiers, served, shard, self.device)
+        return gpu.Gatherer(coding, tiers, served, shard, self.device)
 
     def _load(self, tier: int, served: range) -> Tensor:
         """Records [rows, bytes], each checked. Only a few blocks are ever held besides."""

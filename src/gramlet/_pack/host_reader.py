@@ -1,10 +1,12 @@
 """A table's rows as a CPU decodes them, from RAM or from disk."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from gramlet._codecs.basis import Basis
 from gramlet._errors import GramletError, RowIdError
 from gramlet._kernels import cpu
 from gramlet._kernels._native import ReadFault
@@ -12,6 +14,7 @@ from gramlet._pack import parts
 from gramlet._pack.buffers import bad_level, checked_ids, checked_output, new_rows
 from gramlet._pack.manifest import TableEntry
 from gramlet._pack.placement import Placements
+from gramlet._pack.side_files import read_coding
 
 
 class HostReader:
@@ -27,7 +30,7 @@ class HostReader:
         threads: int,
     ) -> None:
         self._folder, self._entry, self._threads = folder, entry, threads
-        self._width, self._levels = entry.width, entry.program.levels
+        self._width, self._levels = entry.width, entry.levels
         tiers = [
             cpu.Tier([parts.map_part(folder, entry, tier, part) for part in range(len(files))], mapped=True)
             if placements[tier] == "disk"
@@ -35,7 +38,10 @@ class HostReader:
             for tier, files in enumerate(entry.tiers)
         ]
         self._mapped = [part for tier in tiers if tier.mapped for part in tier.parts]
-        self.kernel = cpu.gatherer(entry.program, parts.read_means(folder, entry), tiers, served, shard)
+        self._coding = read_coding(folder, entry)
+        self.kernel = cpu.gatherer(self._coding, tiers, served, shard)
+        runs = len(self._coding.means.starts), len(entry.basis.starts) if entry.basis else 1
+        self.can_multiply = max(*runs, entry.slices) == 1 and not shard
 
     def prefetch(self, ids: Any, level: Any) -> None:
         ids, address, count, wide = checked_ids(ids)
@@ -53,12 +59,37 @@ class HostReader:
         output, out_address = checked_output(out, (*ids.shape, self._width))
         try:
             request = count, address, wide, *depths, refining, output, out_address, self._threads
-            # Past the end of a file that shrank, the rest of its last page reads as zeros and not as a fault.
-            if self.kernel.lookup(*request) and any(map(parts.is_cut_short, self._mapped)):
-                raise ReadFault
+            if self.kernel.lookup(*request):  # some gain was zero
+                self._require_whole()
         except (IndexError, ValueError, ReadFault) as error:
             raise self._explained(error) from None
         return out
+
+    def multiply(self, vectors: Any) -> Any:
+        """A float32 tensor [count, width] -> its products with every row, [count, rows]. Decodes no row."""
+        ids, mean, matrix, exact_ids, exact_rows = self._factors
+        queries = vectors.contiguous() if matrix is None else vectors @ matrix.T
+        out = vectors.new_empty(len(vectors), len(ids))
+        try:
+            if self.kernel.multiply(ids, queries, vectors @ mean, out, self._threads):
+                self._require_whole()
+        except ReadFault as error:
+            raise self._explained(error) from None
+        return out if exact_ids is None else out.index_copy_(1, exact_ids, vectors @ exact_rows.T)
+
+    @cached_property
+    def _factors(self) -> tuple[Any, ...]:
+        import torch
+
+        code, means, exact = self._coding.code, self._coding.means, self._coding.exact
+        matrix = code.matrices()[0, 0] if isinstance(code, Basis) else None
+        arrays = np.arange(self._entry.rows), means.vectors[0], matrix, *(exact or (None, None))
+        return tuple(None if array is None else torch.tensor(array, device="cpu") for array in arrays)
+
+    def _require_whole(self) -> None:
+        """Past the end of a file that shrank, the rest of its last page reads as zeros and not as a fault."""
+        if any(map(parts.is_cut_short, self._mapped)):
+            raise ReadFault
 
     def _depths(self, ids: Any, level: Any) -> tuple[Any, tuple[int, bool, int]]:
         """The array to keep alive, and the kernel's arguments: its address and type, or else one level."""

@@ -2,18 +2,23 @@
 
 import hashlib
 import json
+import math
 import zlib
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import numpy as np
 
-from gramlet._codecs.program import MAX_WIDTH, MIN_WIDTH, Program, Search
+from gramlet._codecs.basis import Allocation
+from gramlet._codecs.coding import MAX_EXACT_ROWS
+from gramlet._codecs.program import GAIN_BYTES, MAX_WIDTH, MIN_WIDTH, Program, Search
 from gramlet._errors import GramletError
+from gramlet._files import TensorSpec
 from gramlet._schema import Between, Matching, convert
 
-FORMAT, VERSION = "gramlet-pack", 1
+FORMAT, VERSION = "gramlet-pack", 2
 MANIFEST = "manifest.json"
 PACK_FOLDER = "pack"  # in an attached model
 CALIBRATIONS = "calibration-*.safetensors"  # one for each model that the pack was calibrated with
@@ -42,6 +47,32 @@ class MeansFile:
     file: FileName
     crc32: str
     starts: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a basis does in its reader's metric, on sampled rows that it was not fitted to."""
+
+    metric: Literal["weights", "text"]
+    errors: tuple[float, ...]  # after each level
+    limit: float  # of any code of this size, for Gaussian rows of this spectrum
+
+
+@dataclass(frozen=True)
+class BasisFile:
+    file: FileName
+    crc32: str
+    starts: tuple[int, ...]
+    allocation: Allocation
+    reading: Reading | None
+
+
+@dataclass(frozen=True)
+class ExactFile:
+    file: FileName
+    crc32: str
+    rows: Annotated[int, Between(1, MAX_EXACT_ROWS)]
+    dtype: Annotated[str, Matching("F32|F16|BF16")]
 
 
 @dataclass(frozen=True)
@@ -79,48 +110,107 @@ class TableEntry:
     rows: Rows
     width: Annotated[int, Between(MIN_WIDTH, MAX_WIDTH)]
     codec: Literal["cp", "ladder", "signs"]
-    program: Program
+    program: Program | None  # None with a basis, like `search`
     effort: str
-    search: Search
+    search: Search | None
     errors: tuple[float, ...]  # Σ‖x − x̂‖² / Σ‖x‖² over all rows, after each level
     means: MeansFile | None
     block_rows: Rows  # under one checksum
     part_rows: Rows
     tiers: tuple[tuple[Part, ...], ...]  # the parts of the first records; then those of the deeper ones
     origin: Origin
+    # From version 2 on.
+    slices: Annotated[int, Between(1, MAX_WIDTH // MIN_WIDTH)] = 1
+    basis: BasisFile | None = None
+    exact: ExactFile | None = None
 
     def __post_init__(self) -> None:
         if self.part_rows.bit_count() != 1 or self.part_rows % self.block_rows:
             raise ValueError("part_rows is not a power of two and a multiple of block_rows")
-        if len(self.errors) != self.program.levels or len(self.tiers) != min(2, self.program.levels):
-            raise ValueError(f"the errors or the tiers do not suit {self.program.levels} levels")
+        if not (self.program is None) == (self.search is None) == (self.basis is not None):
+            raise ValueError("a table has either a program and a search, or a basis")
+        if self.width % self.slices or self.slice_width < MIN_WIDTH:
+            raise ValueError("the slices do not suit the width")
+        if self.basis and self.basis.allocation.edges[-1] != self.slice_width:
+            raise ValueError("the basis does not suit the width")
+        if len(self.errors) != self.levels or len(self.tiers) != min(2, self.levels):
+            raise ValueError(f"the errors or the tiers do not suit {self.levels} levels")
         if any(len(parts) != -(-self.rows // self.part_rows) for parts in self.tiers):
             raise ValueError(f"the parts do not suit {self.rows:,} rows")
         if sum(tensor.rows for tensor in self.origin.tensors) != self.rows:
             raise ValueError("the source's tensors do not add up to the table")
-        if self.program.window_bits > self.program.bits * self.width:
+        if self.program and self.program.window_bits > self.program.bits * self.slice_width:
             raise ValueError("the window is longer than a row")
-        if self.means and self.means.starts != (
-            0,
-            *sorted({s for s in self.means.starts if 0 < s < self.rows}),
-        ):
-            raise ValueError("the starts of the means do not rise from 0")
+        for runs in (self.means, self.basis):
+            if runs and runs.starts != (
+                0,
+                *sorted({start for start in runs.starts if 0 < start < self.rows}),
+            ):
+                raise ValueError(f"the starts in {runs.file} do not rise from 0")
+
+    @property
+    def version(self) -> int:
+        """The first that can hold this table."""
+        return 2 if self.slices > 1 or self.basis or self.exact else 1
+
+    @property
+    def slice_width(self) -> int:
+        return self.width // self.slices
+
+    @property
+    def _code(self) -> Program | Allocation:
+        return self.basis.allocation if self.basis else cast(Program, self.program)
+
+    @property
+    def levels(self) -> int:
+        return self._code.levels
+
+    @property
+    def level_bits(self) -> float:
+        """Per value, without the gains."""
+        return (
+            self.program.bits
+            if self.program
+            else 8 * (self.row_bytes(0) // self.slices - GAIN_BYTES) / self.slice_width
+        )
 
     @property
     def error(self) -> float:
         return self.errors[-1]
 
     def row_bytes(self, tier: int) -> int:
-        return self.program.record_bytes(self.width) * (self.program.levels - 1 if tier else 1)
+        return self.slices * self._code.record_bytes(self.slice_width) * (self.levels - 1 if tier else 1)
 
     def first_level(self) -> "TableEntry":
-        program = replace(self.program, weights=self.program.weights[:1])
-        return replace(self, program=program, errors=self.errors[:1], tiers=self.tiers[:1])
+        program = self.program and replace(self.program, weights=self.program.weights[:1])
+        basis = self.basis and replace(self.basis, allocation=self.basis.allocation.first_level())
+        return replace(self, program=program, basis=basis, errors=self.errors[:1], tiers=self.tiers[:1])
 
     @property
     def packed_bytes(self) -> int:
-        records = self.rows * self.program.levels * self.row_bytes(0)
-        return records + (4 * self.width * len(self.means.starts) if self.means else 0)
+        beside = (
+            math.prod(shape) * size for specs in self.side_files.values() for _, shape, size in specs.values()
+        )
+        return self.rows * self.levels * self.row_bytes(0) + sum(beside)
+
+    @property
+    def side_files(self) -> dict[str, dict[str, TensorSpec]]:
+        """The tensors of each file that holds no records."""
+        files, width = {}, self.slice_width
+        if self.means:
+            files[self.means.file] = {"means": TensorSpec("F32", (len(self.means.starts), self.width), 4)}
+        if self.basis:
+            matrices, stretches = (len(self.basis.starts), self.slices), len(self.basis.allocation.edges) - 1
+            files[self.basis.file] = {
+                "scales": TensorSpec("F32", (*matrices, stretches, width), 4),
+                "entries": TensorSpec("I8", (*matrices, width, width), 1),
+            }
+        if exact := self.exact:
+            files[exact.file] = {
+                "ids": TensorSpec("I64", (exact.rows,), 8),
+                "rows": TensorSpec(exact.dtype, (exact.rows, self.width), 4 if exact.dtype == "F32" else 2),
+            }
+        return files
 
     @property
     def blocks(self) -> int:
@@ -138,9 +228,7 @@ class TableEntry:
 
     @property
     def files(self) -> list[str]:
-        return [part.file for parts in self.tiers for part in parts] + (
-            [self.means.file] if self.means else []
-        )
+        return [*(part.file for parts in self.tiers for part in parts), *self.side_files]
 
 
 @dataclass(frozen=True)
@@ -158,23 +246,35 @@ def crc32(data: Any) -> str:
     return f"{zlib.crc32(data):08x}"
 
 
+def arrays_crc32(arrays: Mapping[str, np.ndarray]) -> str:
+    return crc32(b"".join(arrays[name].tobytes() for name in sorted(arrays)))
+
+
 def table_id(entry: TableEntry, sampled_rows: np.ndarray) -> str:
     """Attached checkpoints, calibrations and unfinished packs hold ids, so this text must never change."""
     program, search, means = entry.program, entry.search, entry.means
-    centring = means and f"MeansFile(file='{means.file}', crc32='{means.crc32}', starts={means.starts})"
-    text = (
-        f"({entry.name!r}, {entry.rows}, Program(bits={program.bits}, window_bits={program.window_bits}, "
-        f"multiplier={program.multiplier}, increment={program.increment}, alphabet={program.alphabet}, "
-        f"weights={program.weights}), Search(input_rms={search.input_rms}, seam={search.seam}, "
-        f"restore_norm={search.restore_norm}), {centring}, {entry.block_rows})"
-    )
+    if entry.version == 1 and program and search:
+        centring = means and f"MeansFile(file='{means.file}', crc32='{means.crc32}', starts={means.starts})"
+        text = (
+            f"({entry.name!r}, {entry.rows}, Program(bits={program.bits}, window_bits={program.window_bits}, "
+            f"multiplier={program.multiplier}, increment={program.increment}, alphabet={program.alphabet}, "
+            f"weights={program.weights}), Search(input_rms={search.input_rms}, seam={search.seam}, "
+            f"restore_norm={search.restore_norm}), {centring}, {entry.block_rows})"
+        )
+    else:
+        keys = "name", "rows", "slices", "program", "search", "means", "basis", "exact", "block_rows"
+        text = _canonical({key: value for key, value in asdict(entry).items() if key in keys})
     digest = hashlib.sha256(text.encode())
     digest.update(sampled_rows.data)
     return digest.hexdigest()[:16]
 
 
 def dump_manifest(manifest: Manifest) -> bytes:
-    body = {"format": FORMAT, "version": VERSION, **asdict(manifest)}
+    """In the first version that can hold it, so that earlier releases open all that they can."""
+    version = max(table.version for table in manifest.tables)
+    body = {"format": FORMAT, "version": version, **asdict(manifest)}
+    for table in body["tables"] if version == 1 else ():
+        del table["slices"], table["basis"], table["exact"]
     return json.dumps(body | {"crc32": _checksum(body)}, indent=1).encode() + b"\n"
 
 
@@ -200,11 +300,18 @@ def read_manifest(folder: Path) -> Manifest:
         if body.pop("crc32", None) != _checksum(body):
             raise ValueError("its checksum does not match")
         del body["format"], body["version"]
-        return convert(body, Manifest)
+        manifest = convert(body, Manifest)
+        if any(table.version > version for table in manifest.tables):
+            raise ValueError(f"it uses stages that version {version} does not have")
+        return manifest
     except (ValueError, OverflowError, RecursionError) as error:
         raise GramletError(f"{path} is damaged: {error}") from error
 
 
 def _checksum(body: dict[str, Any]) -> str:
     """Of a canonical form, so that other line ends or indentation are no damage."""
-    return crc32(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
+    return crc32(_canonical(body).encode())
+
+
+def _canonical(body: dict[str, Any]) -> str:
+    return json.dumps(body, sort_keys=True, separators=(",", ":"))

@@ -1,7 +1,7 @@
 """Opening, describing and checking a whole pack."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -113,13 +113,19 @@ def describe(manifest: Manifest) -> dict[str, Any]:
 
 
 def _describe_table(entry: TableEntry) -> dict[str, Any]:
+    reading = entry.basis and entry.basis.reading
     return {
         "name": entry.name,
         "family": entry.origin.family,
         "rows": entry.rows,
         "width": entry.width,
         "codec": entry.codec,
-        "bits": entry.program.bits * entry.program.levels,
+        "bits": entry.level_bits * entry.levels,
+        "stored_bits": 8 * entry.packed_bytes / (entry.rows * entry.width),
+        "slices": entry.slices,
+        "bases": len(entry.basis.starts) * entry.slices if entry.basis else 0,
+        "exact_rows": entry.exact.rows if entry.exact else 0,
+        "reader": asdict(reading) | {"errors": list(reading.errors[: entry.levels])} if reading else None,
         "effort": entry.effort,
         "means": len(entry.means.starts) if entry.means else 0,
         "error": entry.error,

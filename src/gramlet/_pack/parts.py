@@ -1,4 +1,4 @@
-"""The safetensors files of one table: parts of records, and the means."""
+"""The safetensors files that hold a table's records."""
 
 import mmap
 import os
@@ -8,7 +8,6 @@ from typing import Any, cast
 
 import numpy as np
 
-from gramlet._codecs.program import Means
 from gramlet._errors import GramletError
 from gramlet._files import Layout, TensorSpec, format_bytes, safetensors_layout
 from gramlet._pack.manifest import TableEntry, crc32
@@ -54,7 +53,7 @@ def block_offset(table: TableEntry, tier: int, block: int) -> tuple[str, int]:
 
 def map_part(folder: Path, table: TableEntry, tier: int, part: int) -> np.ndarray:
     """Records [rows, bytes], backed by the file. Reads the header alone."""
-    path, layout = _existing(folder, table.tiers[tier][part].file), part_layout(table, tier, part)
+    path, layout = existing(folder, table.tiers[tier][part].file), part_layout(table, tier, part)
     if (size := path.stat().st_size) != layout.size:
         fault = "truncated" if size < layout.size else "too long"
         raise GramletError(f"the pack is damaged: {path} is {fault}, with {size:,} bytes for {layout.size:,}")
@@ -70,7 +69,7 @@ def read_unchecked(folder: Path, table: TableEntry, tier: int, block: int) -> np
     """A block's bytes, or those that a short file has of it."""
     file, offset = block_offset(table, tier, block)
     data = np.empty(len(table.block_range(block)) * table.row_bytes(tier), np.uint8)
-    with _existing(folder, file).open("rb") as stream:
+    with existing(folder, file).open("rb") as stream:
         stream.seek(offset)
         return data[: stream.readinto(data.data)]
 
@@ -120,25 +119,7 @@ def load_rows(folder: Path, table: TableEntry, tier: int, wanted: range, threads
     return records
 
 
-def dump_means(vectors: np.ndarray) -> bytes:
-    return _means_layout(vectors.shape).header + vectors.astype("<f4").tobytes()
-
-
-def read_means(folder: Path, table: TableEntry) -> Means:
-    if table.means is None:
-        return Means.zero(table.width)
-    path, shape = _existing(folder, table.means.file), (len(table.means.starts), table.width)
-    layout = _means_layout(shape)
-    if path.stat().st_size != layout.size or crc32(data := path.read_bytes()) != table.means.crc32:
-        raise GramletError(f"the pack is damaged: {path} fails its checksum")
-    return Means(table.means.starts, np.frombuffer(data, "<f4", offset=len(layout.header)).reshape(shape))
-
-
-def _means_layout(shape: tuple[int, ...]) -> Layout:
-    return safetensors_layout({"means": TensorSpec("F32", shape, 4)}, {})
-
-
-def _existing(folder: Path, file: str) -> Path:
+def existing(folder: Path, file: str) -> Path:
     if not (folder / file).is_file():
         hint = (
             "; level 1 can still be opened alone, with --level 1 (level=1, or bits_read=1)"

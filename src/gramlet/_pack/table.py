@@ -35,7 +35,7 @@ class Table:
         gpu: Any = None,
     ) -> None:
         self.name, self.rows, self.width, self.error = entry.name, entry.rows, entry.width, entry.error
-        self.levels, self.placement = entry.program.levels, placements[0]
+        self.levels, self.placement = entry.levels, placements[0]
         self._folder, self._entry, self._threads = folder, entry, threads
         self._placements, self._shard = placements, shard
         self.device: Any = gpu or "cpu"
@@ -93,7 +93,7 @@ class Table:
             "lookups": lookups,
             "deeper_reads": deeper_reads,
             "bytes_read": records * self._entry.row_bytes(0),
-            "bits_read": self._entry.program.bits * records / max(lookups, 1),
+            "bits_read": self._entry.level_bits * records / max(lookups, 1),
         }
 
     def __repr__(self) -> str:

@@ -30,15 +30,15 @@ from gramlet._pack.manifest import (
 )
 
 JOURNAL = "journal.jsonl"
-DATA_FILE = re.compile(r"table-\d+\.(part-\d+|deeper-\d+|means)\.safetensors")
+DATA_FILE = re.compile(r"table-\d+\.(part-\d+|deeper-\d+|means|basis|exact|fit)\.safetensors")
 
 
 def part_name(table: int, tier: int, part: int) -> str:
     return f"table-{table:03}.{'deeper' if tier else 'part'}-{part:03}.safetensors"
 
 
-def means_name(table: int) -> str:
-    return f"table-{table:03}.means.safetensors"
+def side_name(table: int, kind: str) -> str:
+    return f"table-{table:03}.{kind}.safetensors"
 
 
 class Written(NamedTuple):
@@ -66,11 +66,32 @@ def check_destination(out: Path, needed_bytes: int, overwrite: bool) -> None:
     require_space(out, needed_bytes - allocated)
 
 
-class PackWriter:
-    """`draft` lacks only checksums and errors. A run resumes if `settings` and `versions` are as before."""
+def unfinished_tables(out: Path, settings: str, versions: Mapping[str, str]) -> list[str]:
+    """The ids of the tables that an earlier run with these settings and source files began."""
+    match next(_read_journal(out / STAGING / JOURNAL), None):
+        case {"settings": began, "source": source, "tables": list(ids)} if (began, source) == (
+            settings,
+            versions,
+        ):
+            return ids
+    return []
 
-    def __init__(self, out: Path, draft: Manifest, settings: str, versions: Mapping[str, str]) -> None:
-        self.out, self.staging, self.draft = out, out / STAGING, draft
+
+class PackWriter:
+    """`draft` lacks only checksums and errors. A run resumes if `settings` and `versions` are as before.
+
+    `fits` are files from which a resumed run takes whatever it might not work out alike a second time.
+    """
+
+    def __init__(
+        self,
+        out: Path,
+        draft: Manifest,
+        settings: str,
+        versions: Mapping[str, str],
+        fits: Mapping[str, bytes],
+    ) -> None:
+        self.out, self.staging, self.draft, self._fits = out, out / STAGING, draft, fits
         self._job = {
             "revision": draft.revision,
             "settings": settings,
@@ -95,7 +116,7 @@ class PackWriter:
 
     def write_block(self, index: int, block: int, encoded: Encoded) -> None:
         table = self.draft.tables[index]
-        tiers = split_tiers(table.program, encoded.records)
+        tiers = split_tiers(table.levels, encoded.records)
         for tier, records in enumerate(tiers):
             file, offset = parts.block_offset(table, tier, block)
             write_at(self.staging / file, offset, records)
@@ -120,8 +141,8 @@ class PackWriter:
         sync(self.out)
         (self.staging / MANIFEST).replace(self.out / MANIFEST)
         sync(self.out)
-        for file in (JOURNAL, LOCK):
-            (self.staging / file).unlink()
+        for file in (JOURNAL, *self._fits, LOCK):
+            (self.staging / file).unlink(missing_ok=True)
         with suppress(OSError):  # the user put something there
             self.staging.rmdir()
         return manifest
@@ -147,7 +168,11 @@ class PackWriter:
                     f"{self.out} holds an unfinished pack {self._difference(job)}, "
                     "or pass --overwrite to start anew"
                 )
+            journal.unlink(missing_ok=True)
             _remove_data_files(self.staging)
+            for name, data in self._fits.items():
+                self.write_file(name, data)
+                sync(self.staging / name)
             journal.write_text(json.dumps(self._job))
             entries = []
         elif not (self.out / MANIFEST).exists():  # killed while moving files into place, perhaps

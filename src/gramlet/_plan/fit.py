@@ -74,7 +74,7 @@ def fit(
         each = max(math.ceil((backbone + on_gpus) / machine.gpus), 0 if recipe.engines else on_gpus)
         host_limit = HOST_SHARE * machine.host_bytes
         return {
-            "flags": row and row["flags"].removesuffix(" --effort default"),
+            "flags": row and row["flags"].replace(" --effort default", ""),
             "placement": placement,
             "deeper": "pinned" if first_level < size else None,
             "gpu_bytes": each,
@@ -93,6 +93,11 @@ def fit(
     ]
     usable = [option for option in options if option["fits"] and option["commands"]]
     for preferences in SUGGESTIONS:
-        if ranked := [option for flags in preferences for option in usable if option["flags"] == flags]:
+        if ranked := [
+            option
+            for flags in preferences
+            for option in usable
+            if option["flags"].split()[:2] == flags.split()
+        ]:
             ranked[0]["suggested"] = True
     return {"machine": asdict(machine), "backbone_bytes": backbone, "options": options, "note": recipe.note}

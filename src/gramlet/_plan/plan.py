@@ -1,18 +1,25 @@
 """What each format would cost, measured on a sample of the user's own rows."""
 
+import shlex
+import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gramlet._arguments import Location
 from gramlet._codecs.catalogue import EFFORTS, Format
 from gramlet._codecs.program import Means
-from gramlet._compress.centring import choose_means
-from gramlet._compress.compress import record_bytes, source_tables
+from gramlet._compress.choice import Chooser
+from gramlet._compress.compress import source_tables
+from gramlet._compress.drafts import draft_table
+from gramlet._families.discovery import readers_of
 from gramlet._kernels import cpu
+from gramlet._metrics.request import ReaderRequest
+from gramlet._metrics.tying import TEXT_FLAGS, is_tied, is_token_table, tied_advice
+from gramlet._pack.manifest import TableEntry
 from gramlet._plan.fit import Size, backbone_bytes, describe_machine, fit
 from gramlet._plan.ggml import ggml_types
 from gramlet._plan.premise import examine
@@ -21,6 +28,7 @@ from gramlet._sources.gguf.types import rounding_error
 from gramlet._sources.matrix import Matrix
 from gramlet._sources.sampling import Sample, take_sample
 from gramlet._sources.tensors import Checkpoint
+from gramlet._text.inputs import existing_files
 
 FORMATS = (
     Format(1),
@@ -29,6 +37,7 @@ FORMATS = (
     Format(4),
     *(Format(ladder=levels) for levels in (2, 3, 4)),
 )
+READER_FORMATS = (Format(2.5), Format(2, basis=False))  # the last, to show what the basis gains
 TRIAL_VALUES = 2**19  # encoded for each format, over all tables
 ROWS_PER_THREAD = 64  # at least, so that every lane of every thread is timed at work
 
@@ -36,6 +45,9 @@ ROWS_PER_THREAD = 64  # at least, so that every lane of every thread is timed at
 def plan(
     source: Location,
     *,
+    for_model: bool = False,
+    text: Location | Sequence[Location] | None = None,
+    exact_rows: int | None = None,
     tensor: str | Sequence[str] | None = None,
     threads: int | None = None,
     revision: str | None = None,
@@ -45,20 +57,24 @@ def plan(
 ) -> dict[str, Any]:
     """Size, error and encoding time for each format, and how Gaussian the rows are, as plain data.
 
-    Reads up to 32 MB of each table and writes nothing. The first arguments are those of `compress`.
+    Reads a sample of each table and writes nothing. The first arguments are those of `compress`: with
+    `for_model` or `text`, each format also has its error as the table's reader sees it.
 
     With `gpu_memory`, that of each of `gpus`, and `host_memory`, the key "fit" says which formats and
     placements fit that machine. A size is a number of GB, or a string such as "1.5TiB".
     """
     machine = describe_machine(gpus, gpu_memory, host_memory)
+    request = ReaderRequest(for_model, existing_files(text), exact_rows)
     threads, isa = cpu.thread_count(threads), cpu.isa()
     checkpoint = Checkpoint(source, revision)
     matrices = source_tables(checkpoint, tensor)
     backbone = backbone_bytes(checkpoint, matrices) if machine else 0  # may refuse, so before the sampling
-    tables, trial_rows, totals = [], [], np.zeros((len(FORMATS), 4))
-    for matrix in matrices:
+    wanted = FORMATS + READER_FORMATS * bool(request.flags())
+    tables, trial_rows, trials = [], [], []
+    for matrix, reader in zip(matrices, request.readers(checkpoint, matrices), strict=True):
         sample = take_sample(matrix)
-        means = choose_means(matrix, sample)
+        chooser = Chooser(matrix, sample, reader, threads)
+        means = chooser.means
         premise = examine(sample.rows, (means or Means.zero(matrix.width)).of(sample.ids))
         tables.append(
             {
@@ -71,24 +87,16 @@ def plan(
                 "source_bytes": matrix.stored_bytes,
                 "means": len(means.starts) if means else 0,
                 "zero_rows": float(1 - sample.rows.any(axis=1).mean()),
+                "tied": is_tied(checkpoint, matrix),
+                "slices": matrix.slices,
                 "premise": premise and asdict(premise),
             }
         )
         count = max(TRIAL_VALUES // len(matrices) // matrix.width, ROWS_PER_THREAD * threads)
         trial_rows.append(sample.rows[:: max(1, len(sample.ids) // count)].copy())
-        totals += [_trial(matrix, sample, means, count, format, threads) for format in FORMATS]
+        trials.append([_trial(matrix, sample, chooser, count, format, threads) for format in wanted])
     formats = [
-        {
-            "flags": str(format),
-            "codec": format.codec,
-            "bits": format.bits or format.ladder,
-            "effort": format.effort,
-            "bytes": int(size),
-            "first_level_bytes": int(totals[0, 0] if format.ladder else size),  # a 1-bit CP table
-            "error": error / energy if energy else None,
-            "seconds": seconds,
-        }
-        for format, (size, seconds, error, energy) in zip(FORMATS, totals.tolist(), strict=True)
+        _summed(format, own, request) for format, own in zip(wanted, zip(*trials, strict=True), strict=True)
     ]
     named = [matrix.name for matrix in matrices if tensor]
     recipe = Recipe(checkpoint, matrices, named, revision, machine.gpus if machine else 1)
@@ -100,6 +108,7 @@ def plan(
         "threads": threads,
         "tables": tables,
         "formats": formats,
+        "advice": _advice(checkpoint, matrices, request, named, revision),
         "ggml_types": ggml_types(matrices, trial_rows),
         "llama_cpp": recipe.llama_cpp(),
     }
@@ -108,17 +117,74 @@ def plan(
     return report
 
 
+class _Trial(NamedTuple):
+    """Of one table in one format. Seconds, error and energy are scaled up from the sample."""
+
+    entry: TableEntry
+    seconds: float
+    squared_error: float
+    energy: float
+    reader_error: float | None
+
+
 def _trial(
-    matrix: Matrix, sample: Sample, means: Means | None, count: int, format: Format, threads: int
-) -> tuple[float, ...]:
-    """Bytes, seconds, squared error and energy, each scaled up to the whole table."""
+    matrix: Matrix, sample: Sample, chooser: Chooser, count: int, format: Format, threads: int
+) -> _Trial:
     picks = slice(None, None, max(1, len(sample.ids) // count))
     ids, rows = sample.ids[picks], sample.rows[picks]
-    size = means.vectors.nbytes if means else 0
-    means = means or Means.zero(matrix.width)
-    renumbered = Means(tuple(np.searchsorted(ids, means.starts).tolist()), means.vectors)
-    program, search = format.code(matrix.width)
-    started = time.perf_counter()
-    encoded = cpu.encode(program, search, renumbered, rows, threads=threads)
+    choice = chooser.choose(format)
+    coding, started = choice.coding.of_rows(ids), time.perf_counter()
+    encoded = cpu.encode(coding, rows, threads=threads)
     measured = np.array([time.perf_counter() - started, encoded.squared_error, encoded.energy])
-    return (size + record_bytes(matrix, format), *(measured * matrix.rows / len(rows)))
+    seconds, squared_error, energy = (measured * matrix.rows / len(rows)).tolist()
+    seen = choice.reading.errors if choice.reading else chooser.reader_errors(choice.coding)
+    entry = draft_table(0, matrix, Sample(ids, rows.copy()), format, choice).entry
+    return _Trial(entry, seconds, squared_error, energy, seen[-1] if seen else None)
+
+
+def _summed(format: Format, trials: Sequence[_Trial], request: ReaderRequest) -> dict[str, Any]:
+    energy = sum(trial.energy for trial in trials)
+    seen = [trial.reader_error for trial in trials if trial.reader_error is not None]
+    # Without a basis, only exact rows need the text.
+    flags = request.flags() if format.basis is not False or request.exact_rows else []
+    return {
+        "flags": shlex.join([*str(format).split(), *flags]),
+        "codec": format.codec,
+        "bits": format.bits or format.ladder,
+        "effort": format.effort,
+        "basis": any(trial.entry.basis for trial in trials),
+        "bytes": sum(trial.entry.packed_bytes for trial in trials),
+        "first_level_bytes": sum(trial.entry.first_level().packed_bytes for trial in trials),
+        "error": sum(trial.squared_error for trial in trials) / energy if energy else None,
+        "reader_error": statistics.fmean(seen) if seen else None,
+        "seconds": sum(trial.seconds for trial in trials),
+    }
+
+
+def _advice(
+    checkpoint: Checkpoint,
+    matrices: list[Matrix],
+    request: ReaderRequest,
+    named: list[str],
+    revision: str | None,
+) -> list[str]:
+    """What a user should know before choosing by the error, and the command to run."""
+    command = [
+        "gramlet",
+        "compress",
+        str(checkpoint),
+        "pack",
+        *(word for name in named for word in ("--tensor", name)),
+    ]
+    command += ["--revision", revision] if revision else []
+    if request.flags():
+        return [f"Go by the reader's error. To start with:\n  {shlex.join([*command, *request.flags()])}"]
+    if tied := [tied_advice(checkpoint, m, revision=revision) for m in matrices if is_tied(checkpoint, m)]:
+        return [*tied, "The row error ranks its formats wrongly: plan with --text shows the reader's."]
+    flags: Sequence[str] = ()
+    if all(set(readers_of(checkpoint, m) or [""]) <= checkpoint.names.keys() for m in matrices):
+        flags = ["--for-model"]
+    elif all(is_token_table(checkpoint, m) for m in matrices) and not checkpoint.gguf:
+        flags = TEXT_FLAGS
+    advice = f"Coded for its reader, a table costs the model less:\n  {shlex.join([*command, *flags])}"
+    return [advice] if flags else []

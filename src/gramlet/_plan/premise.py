@@ -57,8 +57,9 @@ def examine(rows: np.ndarray, means: np.ndarray) -> Premise | None:
         row_statistics(np.random.default_rng(0).standard_normal(coded.shape)),
     )
     checks = {
-        "heavy tails: expect more error than on Gaussian rows": found.kurtosis > 1.5 * expected.kurtosis,
-        "correlated columns: a rotation or a low-rank code could do better": (
+        "heavy tails: a basis mends them, in a table long enough to pay for one": found.kurtosis
+        > 1.5 * expected.kurtosis,
+        "correlated columns: a basis gains from them": (
             found.spectral_flatness < 0.8 * expected.spectral_flatness
             or found.top_direction > expected.top_direction + 0.05
         ),

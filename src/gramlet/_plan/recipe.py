@@ -65,7 +65,7 @@ class Recipe:
         is_ladder = row["codec"] == "ladder"
         if is_ladder and self.note:
             return []
-        size = "--ladder" if is_ladder else "--bits", str(row["bits"])
+        size = shlex.split(row["flags"].replace(" --effort default", ""))
         if self._is_gguf and self._in_llama_cpp:  # which keeps its table in host memory
             return self.llama_cpp(*size) if placement != "cuda" else []
         steps: list[tuple[str, ...]] = [

@@ -67,7 +67,7 @@ class Attachment:
                 )
         self.family = str(entries[0].origin.family)
         self.is_ladder = any(entry.codec != "cp" for entry in entries)
-        self.placement, self.deeper = placement, deeper if entries[0].program.levels > 1 else None
+        self.placement, self.deeper = placement, deeper if entries[0].levels > 1 else None
         self.placed: dict[int, Table] = {}
         self._tables = {layer_number(name): table for name, table in self.pack.items()}
 

@@ -83,6 +83,7 @@ class Matrix:
     pieces: tuple[Piece, ...]
     family: str | None = None
     hash: LayerHash | None = None
+    slices: int = 1  # equal parts of a row that are read apart, and so are coded apart
 
     def __post_init__(self) -> None:
         for piece in self.pieces:

@@ -21,7 +21,7 @@ from gramlet._decoder.architecture import FORMAT_VERSION, MEMORIES, memory_named
 from gramlet._decoder.checkpoint import RECORD
 from gramlet._decoder.decoder import Decoder
 from gramlet._errors import GramletError
-from gramlet._files import write_json
+from gramlet._files import file_digest, write_json
 from gramlet._memory.tables import trainable_table
 from gramlet._text.passages import read_passages
 from gramlet._training.corpus import Batches, write_tokens
@@ -97,7 +97,7 @@ def train(
                 "memory": memory,
                 "seed": seed,
                 **dataclasses.asdict(settings),
-                "texts": ranks.together(lambda: [_file_digest(path) for path in paths]),
+                "texts": ranks.together(lambda: [file_digest(path) for path in paths]),
                 "tokenizer": hashlib.sha256(f"{eos} {vocabulary.to_str()}".encode()).hexdigest(),
             }
             finished = ranks.together(lambda: finished_result(out, inputs))
@@ -180,11 +180,6 @@ def _tokenizer(paths: list[Path], source: Location | None, settings: Settings) -
     if source is not None:
         return open_tokenizer(source)
     return train_tokenizer(read_passages(paths, settings.text_field), settings.vocab_size)
-
-
-def _file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _own_device(device: str, distributed: bool) -> str:

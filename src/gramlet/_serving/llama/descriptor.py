@@ -8,22 +8,26 @@ from typing import Any
 
 import numpy as np
 
+from gramlet._codecs.basis import Basis
+from gramlet._codecs.program import Program
 from gramlet._pack import parts
 from gramlet._pack.manifest import TableEntry
 from gramlet._pack.pack import Pack
+from gramlet._pack.side_files import read_coding
 
-VERSION = 1  # of a file that is made again for each run, so the plug-in reads no other
+VERSION = 2  # of a file that is made again for each run, so the plug-in reads no other
 
 
 def describe(pack: Pack, resident: bool, level: int | None) -> bytes:
     """`level` is how many of a ladder's levels to read; by default, all."""
-    tables = [_table(pack.path, entry, level or entry.program.levels) for entry in pack._manifest.tables]
+    tables = [_table(pack.path, entry, level or entry.levels) for entry in pack._manifest.tables]
     body = _numbers(VERSION, resident) + _list(tables)
     return body + zlib.crc32(body).to_bytes(4, "little")
 
 
 def _table(folder: Path, entry: TableEntry, level: int) -> bytes:
-    program, means = entry.program, parts.read_means(folder, entry)
+    coding = read_coding(folder, entry)
+    means, (exact_ids, exact_rows) = coding.means, coding.exact or ((), ())
     tiers = [
         _list([_part(folder, entry, tier, part) for part in range(len(files))])
         for tier, files in enumerate(entry.tiers)
@@ -31,11 +35,30 @@ def _table(folder: Path, entry: TableEntry, level: int) -> bytes:
     return b"".join(
         [
             _numbers(entry.rows, entry.block_rows),
-            _numbers(entry.width, program.bits, program.window_bits, program.multiplier, program.increment),
-            _array(program.alphabet, "i1") + _array(program.weights, "<i4"),
+            _basis(coding.code)
+            if isinstance(coding.code, Basis)
+            else _numbers(False) + _codec(coding.code, entry.slice_width),
             _array(means.starts, "<i8") + _array(means.vectors, "<f4"),
+            _numbers(coding.slices),
+            _array(exact_ids, "<i8") + _array(exact_rows, "<f4"),
             _numbers(level),
             _list(tiers),
+        ]
+    )
+
+
+def _codec(program: Program, width: int) -> bytes:
+    numbers = _numbers(width, program.bits, program.window_bits, program.multiplier, program.increment)
+    return numbers + _array(program.alphabet, "i1") + _array(program.weights, "<i4")
+
+
+def _basis(basis: Basis) -> bytes:
+    allocation = basis.allocation
+    rings = [_codec(r.program, r.stop - r.start) + _numbers(r.level, r.start) for r in allocation.rings]
+    return b"".join(
+        [
+            _numbers(True, allocation.code_bytes) + _array(allocation.edges, "<i4") + _list(rings),
+            _array(basis.starts, "<i8") + _array(basis.entries, "i1") + _array(basis.scales, "<f4"),
         ]
     )
 

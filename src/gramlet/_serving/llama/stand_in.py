@@ -45,9 +45,9 @@ def complete(model: Checkpoint, options: Options) -> Completed:
     pack = own_pack(model, level=1 if options.level == 1 else None)
     entries = pack._manifest.tables
     for entry in entries:
-        if options.level and options.level > entry.program.levels:
+        if options.level and options.level > entry.levels:
             raise GramletError(
-                f"level {options.level} is out of range: {entry.name} has levels 1 to {entry.program.levels}"
+                f"level {options.level} is out of range: {entry.name} has levels 1 to {entry.levels}"
             )
     if options.placement == "ram":
         parts.require_ram(entries[0], sum(entry.packed_bytes for entry in entries))

@@ -1,0 +1,15 @@
+// Every kernel, written once over an instruction set's few operations.
+#include "viterbi.inl"
+#include "encode.inl"
+#include "decode.inl"
+#include "basis_decode.inl"
+#include "basis_encode.inl"
+#include "multiply.inl"
+
+constexpr Backend backend(const char* name, bool (*supported)()) {
+  return {name,
+          kLanes,
+          supported,
+          {encode_rows, decode_rows, multiply_rows<Codec>},
+          {encode_basis_rows, decode_basis_rows, multiply_rows<Basis>}};
+}

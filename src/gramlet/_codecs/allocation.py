@@ -1,0 +1,76 @@
+"""Hand out a record's bytes to coordinates of uneven variance."""
+
+import itertools
+import math
+
+import numpy as np
+
+from gramlet._codecs.basis import EDGE_STEP, Allocation, Ring
+from gramlet._codecs.catalogue import Format
+from gramlet._codecs.program import MIN_WIDTH
+from gramlet._errors import GramletError
+
+# Share of a Gaussian's variance that a ring of 1 to 4 bits leaves. With a weight of its own, a short ring
+# does as well as a long one.
+RING_ERRORS = {1: 0.28, 2: 0.072, 3: 0.0187, 4: 0.0053}
+MOST_BITS = 12  # for one coordinate at one level
+MOST_GROUPS = 96  # of coordinates that get their bits together
+
+
+def allocate(variances: np.ndarray, wanted: Format) -> Allocation:
+    """`variances` fall. A ladder's levels each take the best that the levels before them left."""
+    width = len(variances)
+    step = EDGE_STEP * -(-width // (EDGE_STEP * MOST_GROUPS))
+    cuts = np.array([*range(0, width - MIN_WIDTH + 1, step), width])
+    left, rings, code_bytes = variances.astype(np.float64), [], wanted.code_bytes(width)
+    for level in range(wanted.ladder or 1):
+        # The very first ring stores no weight.
+        for start, stop, bits in _best_spans(left, cuts, code_bytes + (level == 0)):
+            rings.append(Ring(level, start, stop, *wanted.ring_code(bits, stop - start)))
+            left[start:stop] *= RING_ERRORS[bits]
+    if not rings or rings[-1].level + 1 < (wanted.ladder or 1):
+        raise GramletError(f"rows of {width} values are too short for a ladder with a basis")
+    edges = {0, width, *(edge for ring in rings for edge in (ring.start, ring.stop))}
+    return Allocation(code_bytes, tuple(rings), tuple(sorted(edges)))
+
+
+def _rates(bits: int) -> list[int]:
+    """More than 4 bits take several rings, each coding what the one before it left."""
+    count = -(-bits // 4)
+    return [(bits + count - 1 - ring) // count for ring in range(count)]
+
+
+def _best_spans(variances: np.ndarray, cuts: np.ndarray, budget: int) -> list[tuple[int, int, int]]:
+    """The start, stop and bits of each ring, by dynamic programming over the cuts and the bytes spent."""
+    sums, spent = np.append(0, variances.cumsum())[cuts], np.arange(budget + 1)
+    least = np.full((len(cuts), budget + 1), np.inf)  # error up to a cut, within so many bytes
+    least[0] = 0
+    choices = np.zeros((*least.shape, 3), int)  # the cut before, the bits since, and the bytes until then
+    for end, bits in itertools.product(range(1, len(cuts)), range(MOST_BITS + 1)):
+        sizes, rates = cuts[end] - cuts[:end], _rates(bits)
+        costs = sum((-(-rate * sizes // 8) + 1 for rate in rates), np.zeros(end, int))
+        before = spent - costs[:, None]
+        errors = np.where(before >= 0, np.take_along_axis(least[:end], before.clip(min=0), axis=1), np.inf)
+        errors += math.prod(RING_ERRORS[rate] for rate in rates) * (sums[end] - sums[:end, None])
+        starts = errors.argmin(axis=0)
+        better = errors[starts, spent] < least[end]
+        least[end, better] = errors[starts, spent][better]
+        choices[end, better] = np.stack([starts, np.full_like(starts, bits), before[starts, spent]], 1)[
+            better
+        ]
+
+    spans: list[tuple[int, int, int]] = []
+    end = len(cuts) - 1
+    while end:
+        start, bits, budget = choices[end, budget].tolist()
+        spans[:0] = [(int(cuts[start]), int(cuts[end]), rate) for rate in _rates(bits)]
+        end = start
+    return spans
+
+
+def least_error(variances: np.ndarray, bits: float) -> float:
+    """Of any code for Gaussian coordinates, as a share of their variance: reverse water-filling."""
+    falling = np.sort(variances)[::-1]
+    # The water level if just the first n coordinates get bits. The right n is the last that stays above it.
+    levels = np.exp2((np.log2(falling).cumsum() - 2 * bits * len(falling)) / np.arange(1, len(falling) + 1))
+    return float(np.minimum(falling, levels[falling > levels][-1]).sum() / falling.sum())

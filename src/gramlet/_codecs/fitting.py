@@ -1,0 +1,72 @@
+"""Fit a basis to sampled rows, and to the metric in which their reader sees an error."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gramlet._codecs.allocation import allocate
+from gramlet._codecs.basis import MAX_ENTRY, Basis
+from gramlet._codecs.catalogue import Format
+
+DAMPING = 0.01  # of the metric's mean eigenvalue. It keeps unread directions sane, and 7-bit entries enough
+LEAST_VARIANCE = 1e-7  # of the mean, for directions in which no sampled row moves
+
+
+class Spectrum(NamedTuple):
+    """Of one run and slice."""
+
+    variances: np.ndarray  # [coordinates], falling, with a mean of 1
+    directions: np.ndarray  # [coordinates, columns], orthonormal in the metric
+
+
+def spectrum_of(rows: np.ndarray, metric: np.ndarray | None, weights: np.ndarray | None = None) -> Spectrum:
+    """Of centred `rows`. Each has a gain of its own, so only its direction counts, times its weight."""
+    width = rows.shape[1]
+    root = inverse_root = np.eye(width)
+    if metric is not None:
+        strengths, axes = np.linalg.eigh(metric * (width / np.trace(metric)))
+        strengths = np.sqrt(strengths.clip(min=0) + DAMPING)
+        root, inverse_root = (axes * strengths) @ axes.T, (axes / strengths) @ axes.T
+    units = unit_rows(rows)
+    if metric is not None:
+        units /= np.linalg.norm(units @ root.astype(np.float32), axis=1, keepdims=True).clip(min=1e-30)
+    if weights is not None:
+        units *= np.sqrt(weights / weights.mean(), dtype=np.float32)[:, None]
+    variances, axes = np.linalg.eigh(root @ _second_moment(units) @ root)
+    variances = (variances / variances.mean()).clip(min=LEAST_VARIANCE)
+    return Spectrum(variances[::-1], axes.T[::-1] @ inverse_root)
+
+
+def unit_rows(rows: np.ndarray) -> np.ndarray:
+    """In float32. A zero row stays zero."""
+    norms = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
+    return np.divide(rows, np.where(norms > 0, norms, 1)[:, None], out=np.empty(rows.shape, np.float32))
+
+
+def _second_moment(rows: np.ndarray) -> np.ndarray:
+    """Shrunk towards the identity by Ledoit and Wolf's rule, or a sample's noise would pass for structure."""
+    (count, width), moment = rows.shape, (rows.T @ rows).astype(np.float64) / len(rows)
+    flat = np.eye(width) * (np.trace(moment) / width or 1)
+    spread = np.square(moment - flat).sum()
+    noise = (np.square(np.einsum("ij,ij->i", rows, rows)).mean() - np.square(moment).sum()) / count
+    share = 1 if noise >= spread or not moment.any() else max(noise, 0) / spread
+    return (1 - share) * moment + share * flat
+
+
+def fit_basis(spectra: Sequence[Sequence[Spectrum]], starts: tuple[int, ...], wanted: Format) -> Basis:
+    """`spectra` are by run and then by slice."""
+    allocation = allocate(np.mean([own.variances for run in spectra for own in run], axis=0), wanted)
+    directions = np.array([[own.directions for own in run] for run in spectra], np.float32)
+    entries, scales, rng = np.empty(directions.shape, np.int8), [], np.random.default_rng(0)
+    for start, stop in itertools.pairwise(allocation.edges):
+        # A random rotation evens out a stretch's variances, and makes heavy tails Gaussian.
+        rotation = np.linalg.qr(rng.standard_normal((stop - start, stop - start))).Q.astype(np.float32)
+        turned = rotation @ directions[:, :, start:stop]
+        scales.append(np.abs(turned).max(axis=2).clip(min=1e-12) / MAX_ENTRY)
+        entries[:, :, start:stop] = np.rint(turned / scales[-1][:, :, None])
+    # The encoder inverts the matrices as they are stored, so their rounding adds next to no error.
+    basis = Basis(allocation, starts, entries, np.stack(scales, axis=2))
+    return replace(basis, analysis=basis.inverse())

@@ -1,0 +1,182 @@
+"""Choose how a table is coded: in a basis if that is asked for or a sample shows that it pays, or plainly."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from gramlet._codecs.allocation import least_error
+from gramlet._codecs.basis import MAX_BASIS_WIDTH
+from gramlet._codecs.catalogue import Format
+from gramlet._codecs.coding import Coding, ExactRows
+from gramlet._codecs.fitting import Spectrum, fit_basis, spectrum_of, unit_rows
+from gramlet._codecs.program import MIN_WIDTH, Means
+from gramlet._compress.centring import choose_means
+from gramlet._errors import GramletError
+from gramlet._kernels import cpu
+from gramlet._metrics.metric import Metric
+from gramlet._metrics.request import Reader
+from gramlet._pack.manifest import Reading
+from gramlet._sources.matrix import Matrix
+from gramlet._sources.sampling import Sample, take_sample
+
+WORTHWHILE = 0.1  # share of the error that a basis must save, once its own bytes are paid for
+MOST_OVERHEAD = 1.0  # bits a value that its matrices may add before it is not even tried
+FITTED_ROWS_PER_COLUMN, MOST_FITTED_VALUES = 16, 2**26
+MAX_MATRIX_BYTES = 2**30
+TRIAL_VALUES, SPARED_ROWS = 2**18, 8  # at most one sampled row in so many is kept for trials
+NEARBY_VALUES = 2**20
+SCREENED_ROWS = 2048
+# Rows within both of these are as good as white and Gaussian.
+GAUSSIAN_KURTOSIS, FLAT_SPREAD = 3.3, 0.15
+
+
+class Choice(NamedTuple):
+    coding: Coding
+    reading: Reading | None = None
+
+
+class Chooser:
+    """Holds what all formats of one table share: its sample, its means and its spectra."""
+
+    def __init__(self, matrix: Matrix, sample: Sample, reader: Reader, threads: int) -> None:
+        self._matrix, self._sample, self._metric, self._threads = matrix, sample, reader.metric, threads
+        self.means = choose_means(matrix, sample)
+        self._centres = self.means or Means.zero(matrix.width)
+        self._width = matrix.width // matrix.slices
+        self._exact = None if reader.exact is None else ExactRows(reader.exact, _read(matrix, reader.exact))
+        self._spectra: dict[tuple[int, ...], list[list[Spectrum]]] = {}
+        picks = slice(None, None, max(SPARED_ROWS, len(sample.ids) * matrix.width // TRIAL_VALUES))
+        self.trial = Sample(sample.ids[picks], sample.rows[picks])  # no basis is fitted to these
+
+    def choose(self, wanted: Format) -> Choice:
+        if wanted.basis is False or wanted.signs:
+            return Choice(self.plain(wanted))
+        if metric := self._metric:
+            coding = self._in_basis(wanted, metric.starts)
+            spectra, bits = self._spectra[metric.starts], wanted.level_bits * coding.code.levels
+            limit = least_error(np.concatenate([own.variances for run in spectra for own in run]), bits)
+            return Choice(
+                coding,
+                Reading(metric.kind, self.reader_errors(coding), float(f"{limit * self._share_left:.4g}")),
+            )
+        runs = [starts for starts in dict.fromkeys([(0,), self._matrix.head_starts]) if self._may_pay(starts)]
+        if wanted.needs_basis:
+            options = [(self._in_basis(wanted, starts), self._overhead(starts)) for starts in runs or [(0,)]]
+        elif runs and self._width >= 2 * MIN_WIDTH and self._looks_uneven:
+            options = [(self.plain(wanted), math.log(1 - WORTHWHILE, 4))]
+            options += [(self._in_basis(wanted, starts), self._overhead(starts)) for starts in runs]
+        else:
+            return Choice(self.plain(wanted))
+        # Spent on the code, each bit per value would cut the error to a quarter.
+        return Choice(
+            min(options, key=lambda option: self._error(option[0]) * 4 ** option[1])[0]
+            if options[1:]
+            else options[0][0]
+        )
+
+    def plain(self, wanted: Format) -> Coding:
+        return Coding(*wanted.code(self._width), self._centres, self._matrix.slices, self._exact)
+
+    def reader_errors(self, coding: Coding) -> tuple[float, ...]:
+        """After each level, as shares of the rows' energy in the metric. Empty without one."""
+        if not (metric := self._metric):
+            return ()
+        ids, rows = self.trial.ids, self.trial.rows
+        energy = metric.energy(ids, rows) or 1
+        decoded = cpu.round_trip(coding.of_rows(ids), rows, self._threads)
+        return tuple(float(f"{metric.energy(ids, level - rows) / energy:.4g}") for level in decoded)
+
+    @property
+    def _share_left(self) -> float:
+        """Of that energy, by centring."""
+        metric, (ids, rows) = cast(Metric, self._metric), (self.trial.ids, self.trial.rows)
+        return metric.energy(ids, self._centred(self.trial)) / (metric.energy(ids, rows) or 1)
+
+    def _error(self, coding: Coding) -> float:
+        """A ladder's levels count alike."""
+        errors = cpu.encode(coding.of_rows(self.trial.ids), self.trial.rows, 0, self._threads).squared_errors
+        return math.prod(error ** (1 / len(errors)) for error in errors)
+
+    def _overhead(self, starts: tuple[int, ...]) -> float:
+        """Bits a value: a byte for each entry of a matrix, and about four scales for each column."""
+        return 8 * len(starts) * (self._width + 16) / self._matrix.rows
+
+    def _may_pay(self, starts: tuple[int, ...]) -> bool:
+        return self._overhead(starts) <= MOST_OVERHEAD and not self._obstacle(starts)
+
+    def _obstacle(self, starts: tuple[int, ...]) -> str | None:
+        matrix, width = self._matrix, self._width
+        if width > MAX_BASIS_WIDTH:
+            return f"too wide for a basis: it has {width:,} columns, and the limit is {MAX_BASIS_WIDTH:,}"
+        if (size := len(starts) * matrix.width * width) > MAX_MATRIX_BYTES:
+            return f"too wide for a basis: its matrices would take {size:,} bytes, past {MAX_MATRIX_BYTES:,}"
+        if (rows := min(np.diff([*starts, matrix.rows]))) < width:
+            return f"too short for a basis: a matrix of {width:,} columns would serve only {rows:,} rows"
+        return None
+
+    def _centred(self, sample: Sample) -> np.ndarray:
+        """As the encoder centres: only the rows that it shortens."""
+        if not self.means:
+            return sample.rows
+        centred = sample.rows - self.means.of(sample.ids)
+        before, after = (
+            np.einsum("ij,ij->i", rows, rows, dtype=np.float64) for rows in (sample.rows, centred)
+        )
+        return np.where((after < before)[:, None], centred, sample.rows)
+
+    @cached_property
+    def _looks_uneven(self) -> bool:
+        """A quick test that spares Gaussian tables the fitting: for heavy tails, and a sloping spectrum."""
+        picks = slice(None, None, -(-len(self._sample.ids) // SCREENED_ROWS))
+        rows = self._centred(Sample(self._sample.ids[picks], self._sample.rows[picks]))
+        for columns in np.hsplit(rows, self._matrix.slices):
+            if count := len(units := unit_rows(columns[columns.any(axis=1)])):
+                # The variance of the eigenvalues over their mean squared, less what a finite sample adds.
+                spread = self._width * (np.square(units.T @ units).sum() - count) / count**2 - 1
+                if (
+                    spread > FLAT_SPREAD
+                    or np.square(np.square(units)).mean() * self._width**2 > GAUSSIAN_KURTOSIS
+                ):
+                    return True
+        return False
+
+    def _in_basis(self, wanted: Format, starts: tuple[int, ...]) -> Coding:
+        if obstacle := self._obstacle(starts):
+            raise GramletError(f"{self._matrix.name} is {obstacle}")
+        if starts not in self._spectra:
+            self._spectra[starts] = list(self._measure(starts))
+        basis = fit_basis(self._spectra[starts], starts, wanted)
+        return Coding(basis, None, self._centres, self._matrix.slices, self._exact)
+
+    def _measure(self, starts: tuple[int, ...]) -> Iterator[list[Spectrum]]:
+        matrix, metric, sample = self._matrix, self._metric, self._sample
+        values = min(FITTED_ROWS_PER_COLUMN * self._width * len(starts) * matrix.width, MOST_FITTED_VALUES)
+        if values > sample.rows.size and len(sample.ids) < matrix.rows:
+            sample = take_sample(matrix, values)
+        fitted = ~np.isin(sample.ids, self.trial.ids) & ~np.isin(
+            sample.ids, self._exact.ids if self._exact else []
+        )
+        for run, (first, end) in enumerate(itertools.pairwise((*starts, matrix.rows))):
+            own = (first <= sample.ids) & (sample.ids < end)
+            own = own & fitted if (own & fitted).any() else own
+            rows = self._centred(Sample(sample.ids[own], sample.rows[own]))
+            # Common tokens matter more, though less than in proportion: the text is only a sample.
+            weights = (
+                np.sqrt(metric.counts[sample.ids[own]] + 0.3)
+                if metric and metric.counts is not None
+                else None
+            )
+            yield [
+                spectrum_of(columns, metric.matrices[run, index] if metric else None, weights)
+                for index, columns in enumerate(np.hsplit(rows, matrix.slices))
+            ]
+
+
+def _read(matrix: Matrix, ids: np.ndarray) -> np.ndarray:
+    """Rows that lie near each other take one read, since on the Hub each is a request."""
+    runs = np.split(ids, np.flatnonzero(np.diff(ids * matrix.width // NEARBY_VALUES)) + 1)
+    return np.concatenate([matrix.read(int(run[0]), int(run[-1]) + 1)[run - run[0]] for run in runs])

@@ -1,0 +1,79 @@
+"""What a table keeps beside its records: means, a basis and exact rows."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+from ml_dtypes import bfloat16
+
+from gramlet._codecs.basis import MAX_ENTRY, Basis
+from gramlet._codecs.coding import Coding, ExactRows
+from gramlet._codecs.program import Means, Program
+from gramlet._errors import GramletError
+from gramlet._files import safetensors_layout
+from gramlet._pack.manifest import TableEntry, crc32
+from gramlet._pack.parts import existing
+
+STORED = {"I8": "i1", "I64": "<i8", "BF16": bfloat16, "F16": "<f2", "F32": "<f4"}
+
+
+def exact_type(rows: np.ndarray) -> str:
+    """The narrowest that changes no value."""
+    with np.errstate(over="ignore"):
+        return next(name for name in ("BF16", "F16", "F32") if (rows.astype(STORED[name]) == rows).all())
+
+
+def arrays_of(coding: Coding) -> dict[str, np.ndarray]:
+    """What `coding_of` takes."""
+    arrays = {"means": coding.means.vectors, **(coding.exact._asdict() if coding.exact else {})}
+    if isinstance(basis := coding.code, Basis):
+        arrays |= {"scales": basis.scales, "entries": basis.entries}
+        arrays |= {} if basis.analysis is None else {"analysis": basis.analysis}
+    return arrays
+
+
+def dump_side_files(entry: TableEntry, coding: Coding) -> dict[str, bytes]:
+    arrays = arrays_of(coding)
+    return {
+        file: safetensors_layout(specs, {}).header
+        + b"".join(arrays[name].astype(STORED[spec.dtype]).tobytes() for name, spec in specs.items())
+        for file, specs in entry.side_files.items()
+    }
+
+
+def read_coding(folder: Path, entry: TableEntry) -> Coding:
+    arrays = {}
+    checksums = {side.file: side.crc32 for side in (entry.means, entry.basis, entry.exact) if side}
+    for file, specs in entry.side_files.items():
+        path = existing(folder, file)
+        layout = safetensors_layout(specs, {})
+        if path.stat().st_size != layout.size or crc32(data := path.read_bytes()) != checksums[file]:
+            raise GramletError(f"the pack is damaged: {path} fails its checksum")
+        for name, (dtype, shape, _) in specs.items():
+            arrays[name] = np.frombuffer(data, STORED[dtype], math.prod(shape), layout.offsets[name]).reshape(
+                shape
+            )
+            if not _is_possible(name, arrays[name], entry):
+                raise GramletError(f"the pack is damaged: {path} holds impossible {name}")
+    return coding_of(entry, arrays)
+
+
+def coding_of(entry: TableEntry, arrays: Mapping[str, np.ndarray]) -> Coding:
+    code: Program | Basis = cast(Program, entry.program)
+    if basis := entry.basis:
+        code = Basis(
+            basis.allocation, basis.starts, arrays["entries"], arrays["scales"], arrays.get("analysis")
+        )
+    means = Means(entry.means.starts, arrays["means"]) if entry.means else Means.zero(entry.width)
+    exact = ExactRows(arrays["ids"], arrays["rows"].astype(np.float32)) if entry.exact else None
+    return Coding(code, entry.search, means, entry.slices, exact)
+
+
+def _is_possible(name: str, values: np.ndarray, entry: TableEntry) -> bool:
+    if name == "entries":
+        return bool(-MAX_ENTRY <= values.min() <= values.max() <= MAX_ENTRY)
+    if name == "ids":
+        return bool(values.min() >= 0 and values.max() < entry.rows and (np.diff(values) > 0).all())
+    return bool(np.isfinite(values).all())
