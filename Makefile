@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*)
 
-.PHONY: demo test test-quick lint bench study test-engines test-vllm test-sglang
+.PHONY: demo test test-quick lint bench study test-engines test-vllm test-sglang test-llama bench-llama
 
 demo: .venv/installed
 	$(BIN)/gramlet demo
@@ -22,11 +22,22 @@ lint: .venv/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-bench: .venv/installed
-	$(BIN)/python -m benchmarks.codecs
+bench: .venv/llama-tools
+	$(BIN)/python -m benchmarks.codecs $(ARGS)
+
+bench-llama: .venv/llama-tools
+	PYTHONPATH=tests/support $(BIN)/python -m benchmarks.serving.llama_serving $(ARGS)
 
 study: .venv/installed
 	$(BIN)/python -m benchmarks.training.xgram $(ARGS)
+
+# The plug-in inside stock builds of llama.cpp, which are kept in ~/.cache/gramlet-tests.
+test-llama: .venv/llama-tools
+	$(BIN)/pytest -q --confcutdir engine_tests/llama engine_tests/llama $(ARGS)
+
+.venv/llama-tools: engine_tests/requirements/llama.txt .venv/installed
+	$(BIN)/pip install --quiet --requirement $<
+	touch $@
 
 # The plug-ins inside the real engines, on a CPU. The engines' pins conflict, so each has an environment.
 test-engines: test-vllm test-sglang

@@ -18,12 +18,13 @@ import torch
 
 import gramlet
 from benchmarks import RESULTS
-from benchmarks.codecs import encoding, error, lookup
+from benchmarks.codecs import encoding, error, ggml, lookup
 
 SECTIONS = {
     "error": error.against_targets,
     "ladder": error.of_ladders,
     "peers": error.against_peers,
+    "ggml": ggml.against_ggml,
     "encoding": encoding.speed,
     "memory": encoding.peak_memory,
     "lookup": lookup.warm,

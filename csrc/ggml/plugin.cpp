@@ -34,8 +34,9 @@ class OpenPacks {
   std::shared_ptr<const Pack> open(const std::string& path) {
     const std::lock_guard lock(mutex_);
     auto& pack = packs_[path];
-    if (!pack) pack = std::make_shared<const Pack>(read_descriptor(path));
-    return pack;
+    if (pack) return pack;
+    if (!in_python) std::fputs("gramlet: reading the pack, to check it\n", stderr);
+    return pack = std::make_shared<const Pack>(read_descriptor(path));
   }
 
   void close_unused() {
@@ -78,7 +79,6 @@ void release_hole(const ggml::StandIn& table) {
 class PackContext : public ggml::Context {
  public:
   ~PackContext() override {
-    if (packs_.empty()) return;  // a context that only sized the model
     packs_.clear();
     open_packs.close_unused();
   }

@@ -1,5 +1,6 @@
 """A pack back to a GGUF that stock llama.cpp loads: the table alone, or an attached model made whole."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -64,7 +65,10 @@ def _table_entry(pack: Pack, dtype: str | None) -> Entry:
 
 
 def _encoded_rows(pack: Pack, dtype: str, level: int | None) -> Iterator[bytes]:
-    for table in pack.values():
+    # llama.cpp joins the tables in the order of their layers, whatever order they were compressed in.
+    for table in sorted(
+        pack.values(), key=lambda table: [int(n) for n in re.findall(r"\d{1,9}", table.name)]
+    ):
         for ids in map(table._entry.block_range, range(table._entry.blocks)):
             rows = table.to("ram", rows=ids).lookup(np.arange(ids.start, ids.stop), level=level)  # checked
             with np.errstate(all="ignore"):

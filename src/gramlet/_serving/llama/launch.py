@@ -19,16 +19,19 @@ LAZY_FLAGS = ("-lzm", "--lazy-mode")
 # their pattern matches no tensor. The first concerns draft models alone; the second turns off --fit.
 LOADING_FLAGS, NO_TENSOR = ("--override-tensor-draft", "--override-tensor"), "^$=CPU"
 LOADED, FAILED = "gramlet: the plug-in is loaded", re.compile(r"gramlet: error: (.*)")  # as in plugin.cpp
+FIRST_LINE_BYTES = 4096
 PROBE_SECONDS = 120  # a GPU's driver can take long to start
 
 
 def is_llama_cpp(command: Sequence[str]) -> bool:
     """By its name; or, under any name, a compiled program that is given an attached GGUF as its model."""
-    if PROGRAM.fullmatch(Path(command[0]).name):
-        return True
+    name = Path(command[0]).name
     with Path(command[0]).open("rb") as program:
-        is_script = program.read(2) == b"#!" or Path(command[0]).name.startswith("python")
-    return not is_script and any(attached_model(command[at]) for at in _values_of(MODEL_FLAGS, command))
+        interpreter = program.readline(FIRST_LINE_BYTES) if program.read(2) == b"#!" else b""
+    if name.startswith("python") or b"python" in interpreter:
+        return False
+    models = (attached_model(command[at]) for at in _values_of(MODEL_FLAGS, command))
+    return bool(PROGRAM.fullmatch(name)) or (not interpreter and any(models))
 
 
 def prepare(command: Sequence[str], options: Options) -> tuple[dict[str, str], list[str]]:

@@ -1,5 +1,6 @@
 """ggml's tensor types: their sizes, what their rounding costs, and conversion from and to float32."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -74,7 +75,7 @@ def decode(blocks: np.ndarray, dtype: str) -> np.ndarray:
 
     kind = GGML_TYPES[dtype]
     if dtype not in POINTS:
-        return gguf.dequantize(blocks, gguf.GGMLQuantizationType(kind.id))
+        return gguf.dequantize(_joined(blocks), gguf.GGMLQuantizationType(kind.id)).reshape(len(blocks), -1)
     points, flat = POINTS[dtype], blocks.reshape(-1, kind.block_bytes)
     shifts = np.arange(0, 8, len(points).bit_length() - 1, dtype=np.uint8)
     indices = flat[:, 2:, None] >> shifts & len(points) - 1
@@ -85,4 +86,10 @@ def encode(rows: np.ndarray, dtype: str) -> np.ndarray:
     """float32 [rows, width] to uint8 [rows, row bytes], for a WRITABLE type."""
     import gguf
 
-    return gguf.quantize(rows, gguf.GGMLQuantizationType(GGML_TYPES[dtype].id)).view(np.uint8)
+    blocks = gguf.quantize(_joined(rows), gguf.GGMLQuantizationType(GGML_TYPES[dtype].id))
+    return blocks.view(np.uint8).reshape(len(rows), -1)
+
+
+def _joined(rows: np.ndarray) -> np.ndarray:
+    """The gguf package converts 16 rows a call, so it is three or four times faster on longer ones."""
+    return rows.reshape(math.gcd(len(rows), 256), -1)

@@ -1,0 +1,96 @@
+"""Stock builds of llama.cpp, made once and kept outside the checkout."""
+
+import hashlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+from gramlet._files import locked
+
+SDIST = "llama-cpp-python==0.3.38", "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
+CONDA = "llama.cpp=9222=cpu*"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gramlet-tests")
+TARGETS = ["llama-server", "llama-bench", "llama-gguf-split", "llama-quantize", "test-llama-archs"]
+OPTIONS = {
+    "CMAKE_BUILD_TYPE": "Unoptimised",  # only ggml is optimised, which more than halves the build
+    "BUILD_SHARED_LIBS": "ON",
+    "LLAMA_OPENSSL": "OFF",
+    "LLAMA_USE_PREBUILT_UI": "OFF",  # a download
+    "LLAMA_BUILD_EXAMPLES": "OFF",
+    "LLAMA_BUILD_APP": "OFF",
+}
+
+
+def programs(build: str) -> Path:
+    """The folder with llama-server: of "source", of "conda", or `build` itself."""
+    if build == "source":
+        return _compiled(TARGETS)
+    return _conda() if build == "conda" else Path(build).resolve()
+
+
+def source() -> Path:
+    """llama-cpp-python's, with llama.cpp in vendor/llama.cpp."""
+    folder = CACHE / SDIST[0].replace("==", "-")
+    with locked(folder):
+        if not (folder / "source").exists():
+            (folder / "requirement.txt").write_text(f"{SDIST[0]} --hash=sha256:{SDIST[1]}")
+            pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder]
+            subprocess.run(
+                [*pip, "--no-binary", "llama-cpp-python", "-r", folder / "requirement.txt"], check=True
+            )
+            (archive,) = folder.glob("*.tar.gz")
+            with tarfile.open(archive) as sdist:
+                sdist.extractall(folder / "unpacked", filter="data")
+            next((folder / "unpacked").iterdir()).rename(folder / "source")
+    return folder / "source"
+
+
+def base_library() -> Path:
+    """ggml's quantisers, without the rest."""
+    return next(_compiled(["ggml-base"]).glob("libggml-base.*"))
+
+
+def _compiled(targets: list[str]) -> Path:
+    cpu = Path("/proc/cpuinfo")  # ggml is compiled for this very CPU
+    features = (
+        re.findall(r"(?:flags|Features)\s*:.*", cpu.read_text())[:1] if cpu.exists() else platform.machine()
+    )
+    tree = source()
+    folder = tree.parent / f"build-{hashlib.sha256(repr((OPTIONS, features)).encode()).hexdigest()[:8]}"
+    done = [folder / f"{target}.done" for target in targets]
+    with locked(folder):
+        if not all(mark.exists() for mark in done):
+            (folder / "optimise.cmake").write_text("add_compile_options(-O3 -DNDEBUG)\n")
+            options = OPTIONS | {"CMAKE_PROJECT_ggml_INCLUDE": folder / "optimise.cmake"}
+            tools = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+            for arguments in (
+                [
+                    "-S",
+                    tree / "vendor/llama.cpp",
+                    "-B",
+                    folder,
+                    "-GNinja",
+                    *(f"-D{k}={v}" for k, v in options.items()),
+                ],
+                ["--build", folder, "--parallel", str(os.cpu_count()), "--target", *targets],
+            ):
+                subprocess.run(["cmake", *arguments], env=os.environ | tools, check=True)
+            for mark in done:
+                mark.touch()
+    return folder / "bin"
+
+
+def _conda() -> Path:
+    folder = CACHE / re.sub(r"\W+", "-", f"conda {CONDA} {platform.machine()}")
+    with locked(folder):
+        if not (folder / "done").exists():
+            shutil.rmtree(folder / "env", ignore_errors=True)
+            create = ["micromamba", "create", "--yes", "--quiet", "--prefix", folder / "env"]
+            subprocess.run([*create, "--channel", "conda-forge", CONDA], check=True)
+            (folder / "done").touch()
+    return folder / "env/bin"

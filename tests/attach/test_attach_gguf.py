@@ -1,0 +1,192 @@
+"""Attaching a pack to a GGUF, and the way back. engine_tests/llama runs the results."""
+
+import errno
+import shutil
+
+import layouts
+import numpy as np
+import pytest
+from ggufs import (
+    HEADS,
+    SCALE,
+    TABLE,
+    Blocks,
+    dequantised,
+    hash_keys,
+    load_gguf,
+    outline,
+    quantised,
+    save_gguf,
+)
+from layouts import every_row, relative_error
+
+import gramlet
+from gramlet import GramletError
+
+
+@pytest.fixture
+def qwen(tmp_path, rng):
+    keys, tensors = outline("qwen", rng)
+    return (
+        keys,
+        tensors,
+        gramlet.compress(save_gguf(tmp_path / "source/m.gguf", keys, tensors), tmp_path / "pack"),
+    )
+
+
+def assert_same_tensors(found, expected):
+    assert found.keys() == expected.keys()
+    for name, tensor in found.items():
+        assert (tensor.data.tobytes(), *tensor[1:]) == (expected[name].data.tobytes(), *expected[name][1:])
+
+
+@pytest.mark.parametrize("family", ["qwen", "deepseek", "gemma"])
+@pytest.mark.parametrize("per_split", [0, 1, 2])
+def test_the_backbone_is_kept_exactly_and_comes_back_with_the_packs_rows(tmp_path, rng, family, per_split):
+    keys, tensors = outline(family, rng)
+    tensors[SCALE] = np.float32([0.5])
+    expected_keys, backbone = load_gguf(save_gguf(tmp_path / "whole.gguf", keys, tensors))
+    del backbone[TABLE], backbone[SCALE]
+    model = save_gguf(tmp_path / "source/m.gguf", keys, tensors, per_split)
+    pack = gramlet.compress(model, tmp_path / "pack")
+    rows = np.concatenate([every_row(table) for table in pack.values()])
+    assert relative_error(rows, tensors[TABLE] / 2) < 0.08
+    attached = gramlet.attach(model, pack, tmp_path / "attached")
+    shutil.rmtree(tmp_path / "source")
+    shutil.rmtree(tmp_path / "pack")
+
+    splits = [load_gguf(path)[1] for path in attached.glob("*.gguf")]
+    assert_same_tensors({name: tensor for split in splits for name, tensor in split.items()}, backbone)
+    assert load_gguf(attached / "model.gguf")[0]["split.count"].value == len(splits) + 1
+    gramlet.decompress(attached / "model.gguf", tmp_path / "back.gguf", dtype="f32")
+    found_keys, found = load_gguf(tmp_path / "back.gguf")
+    np.testing.assert_array_equal(found.pop(TABLE).data, rows)
+    assert_same_tensors(found, backbone)
+    assert found_keys == expected_keys
+
+
+def test_splits_without_the_table_are_linked_or_else_copied(qwen, tmp_path, monkeypatch):
+    keys, tensors, pack = qwen
+    model = save_gguf(tmp_path / "split/m.gguf", keys, tensors, per_split=1)
+    linked = gramlet.attach(model, pack, tmp_path / "linked")
+    assert (linked / "backbone-00002.gguf").samefile(tmp_path / "split/m-00002-of-00004.gguf")
+
+    def across_disks(*_):
+        raise OSError(errno.EXDEV, "")
+
+    monkeypatch.setattr("os.link", across_disks)
+    copied = gramlet.attach(model, pack, tmp_path / "copied")
+    assert layouts.contents(copied) == layouts.contents(linked)
+    assert not any(path.is_symlink() for path in copied.rglob("*"))
+
+
+def test_from_the_hub_the_table_is_sampled_but_not_fetched(tmp_path, rng, hub):
+    keys, tensors = outline("qwen", rng)
+    tensors[TABLE] = rng.standard_normal((20_000, 160), np.float32)
+    pack = gramlet.compress(
+        save_gguf(tmp_path / "repo/m.gguf", keys, tensors, 2), tmp_path / "pack", effort="fast"
+    )
+    hub.publish("org/model", tmp_path / "repo")
+    attached = gramlet.attach("org/model", pack, tmp_path / "attached")
+    assert sum(request[-1] for request in hub.requests) < tensors[TABLE].nbytes / 4
+    assert layouts.contents(attached) == layouts.contents(
+        gramlet.attach(tmp_path / "repo", pack, tmp_path / "local")
+    )
+
+
+@pytest.mark.parametrize("dtype", ["BF16", "Q4_0", "MXFP4"])
+@pytest.mark.parametrize("family", ["qwen", "deepseek"])
+def test_a_pack_of_the_original_checkpoint_fits_any_rounding_of_it(tmp_path, rng, family, dtype):
+    truth = getattr(layouts, family)(tmp_path / "checkpoint", rng)
+    pack = gramlet.compress(tmp_path / "checkpoint", tmp_path / "pack", bits=4)
+    keys, tensors = outline(family, rng)
+    if family == "deepseek":
+        multipliers = [number for entry in pack._manifest.tables for number in entry.origin.multipliers]
+        keys = hash_keys("deepseek41", [1, 14], HEADS, multipliers, 256)
+    rows = np.concatenate(list(truth.values())).astype(np.float32)
+    model = save_gguf(tmp_path / "m.gguf", keys, tensors | {TABLE: quantised(rows, dtype)})
+    assert (gramlet.attach(model, pack, tmp_path / "attached") / "model.gguf").exists()
+
+    rows[200:264] = rows[200:264][::-1]
+    model = save_gguf(tmp_path / "m.gguf", keys, tensors | {TABLE: quantised(rows, dtype)})
+    with pytest.raises(GramletError, match="differ by a relative error"):
+        gramlet.attach(model, pack, tmp_path / "foreign")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda k, t: (k, t | {TABLE: t[TABLE][::-1].copy()}), "differ by a relative error"),
+        (lambda k, t: (k, t | {SCALE: np.float32([2])}), "differ by a relative error"),
+        (lambda k, t: (k, t | {TABLE: t[TABLE][:500]}), "512 x 160 in the pack and 500 x 160"),
+        (lambda k, t: (k | hash_keys("qwen4exp", [1], HEADS[:4], [3, 5, 9], 160), t), "multipliers"),
+        (lambda k, t: (k | hash_keys("qwen4exp", [1], HEADS[3::-1], [3, 5, 7], 160), t), "head sizes"),
+        (lambda k, t: outline("deepseek", np.random.default_rng(0)), "it has 1 tables, and .* has 2"),
+        (lambda k, t: ({"general.architecture": "llama"}, t), "no table that llama.cpp can read from a pack"),
+    ],
+)
+def test_a_foreign_pack_is_refused_even_on_trust(qwen, tmp_path, change, message):
+    keys, tensors, pack = qwen
+    with pytest.raises(GramletError, match=message):
+        gramlet.attach(
+            save_gguf(tmp_path / "other.gguf", *change(keys, tensors)),
+            pack,
+            tmp_path / "out",
+            trust_pack=True,
+        )
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("table", [{}, {TABLE: Blocks(np.ones((512, 70), np.uint8), 99, (512, 160))}])
+def test_without_rows_to_compare_trust_is_needed_and_the_hash_still_counts(qwen, tmp_path, table):
+    keys, tensors, pack = qwen
+    del tensors[TABLE]
+    model = save_gguf(tmp_path / "m.gguf", keys, tensors | table)
+    with pytest.raises(GramletError, match="--trust-pack"):
+        gramlet.attach(model, pack, tmp_path / "out")
+    attached = gramlet.attach(model, pack, tmp_path / "out", trust_pack=True)
+    assert layouts.contents(gramlet.attach(attached, pack, tmp_path / "again")) == layouts.contents(attached)
+    model = save_gguf(model, keys | hash_keys("qwen4exp", [1], HEADS[:4], [3, 5, 9], 160), tensors | table)
+    with pytest.raises(GramletError, match="multipliers"):
+        gramlet.attach(model, pack, tmp_path / "other", trust_pack=True)
+
+
+def test_a_table_that_was_parted_from_its_scale_is_refused(qwen, tmp_path):
+    keys, tensors, _ = qwen
+    alone = save_gguf(
+        tmp_path / "table.gguf", {"general.architecture": "qwen4exp"}, {TABLE: tensors.pop(TABLE)}
+    )
+    model = save_gguf(tmp_path / "m.gguf", keys, tensors | {SCALE: np.float32([0.5])})
+    with pytest.raises(GramletError, match="may or may not need"):
+        gramlet.attach(
+            model, gramlet.compress(alone, tmp_path / "unscaled"), tmp_path / "out", trust_pack=True
+        )
+
+
+def test_a_table_alone_is_written_in_the_type_asked_for(qwen, tmp_path):
+    rows = every_row(qwen[2][TABLE])
+    for options, dtype in (({}, "Q8_0"), ({"dtype": "Q4_0", "overwrite": True}, "Q4_0")):
+        gramlet.decompress(qwen[2], tmp_path / "table.gguf", **options)
+        (table,) = load_gguf(tmp_path / "table.gguf")[1].values()
+        np.testing.assert_array_equal(dequantised(table), dequantised(quantised(rows, dtype)))
+    with pytest.raises(GramletError, match="--overwrite"):
+        gramlet.decompress(qwen[2], tmp_path / "table.gguf")
+    with pytest.raises(GramletError, match=r"can be written as MXFP4.*not as Q4_K"):
+        gramlet.decompress(qwen[2], tmp_path / "other.gguf", dtype="Q4_K")
+    with pytest.raises(GramletError, match=r"applies to a \.gguf"):
+        gramlet.decompress(qwen[2], tmp_path / "other.safetensors", dtype="F32")
+
+
+def test_tables_are_joined_in_the_order_of_their_layers(tmp_path, rng):
+    names = list(layouts.deepseek(tmp_path / "checkpoint", rng))
+    pack = gramlet.compress(tmp_path / "checkpoint", tmp_path / "pack", tensor=names[::-1])
+    gramlet.decompress(pack, tmp_path / "t.gguf", dtype="F32")
+    rows = np.concatenate([every_row(pack[name]) for name in names])
+    np.testing.assert_array_equal(load_gguf(tmp_path / "t.gguf")[1][TABLE].data, rows)
+
+
+def test_values_beyond_a_types_range_are_refused(tmp_path, rng):
+    np.save(tmp_path / "t.npy", 1e9 * rng.standard_normal((8, 32)))
+    with pytest.raises(GramletError, match="too large for Q8_0"):
+        gramlet.decompress(gramlet.compress(tmp_path / "t.npy", tmp_path / "pack"), tmp_path / "t.gguf")
+    assert not (tmp_path / "t.gguf").exists()

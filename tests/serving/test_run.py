@@ -1,0 +1,168 @@
+"""`gramlet run` and `register`, with scripts in the place of llama.cpp and its bindings."""
+
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import gguf
+import pytest
+from ggufs import TABLE, outline, save_gguf
+
+import gramlet
+from gramlet import GramletError
+from gramlet._serving.llama.launch import LOADED
+
+DRAFT, ANY, LAZY = "--override-tensor-draft", "--override-tensor", "--lazy-mode"
+
+
+@pytest.fixture
+def model(tmp_path, rng, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    source = save_gguf(tmp_path / "m.gguf", *outline("deepseek", rng), per_split=3)
+    pack = gramlet.compress(source, tmp_path / "pack", ladder=2, effort="fast")
+    return gramlet.attach(source, pack, tmp_path / "attached") / "model.gguf"
+
+
+@pytest.fixture
+def server(tmp_path):
+    def make(*known, loads_with="--help"):
+        path = tmp_path / "llama-server"
+        script = f'echo {" ".join(known)}; case " $* " in *" {loads_with} "*) echo "{LOADED}";; esac'
+        path.write_text(f'#!/bin/sh\n{script}\necho "$PPID $*"; exit 7\n')
+        path.chmod(0o755)
+        return path
+
+    return make
+
+
+def words(*command, **options):
+    return shlex.split(gramlet.run(command, dry_run=True, **options))
+
+
+@pytest.mark.parametrize(
+    ("known", "loads_with", "added"),
+    [
+        ([DRAFT, ANY, LAZY], "--help", [LAZY, "on"]),
+        ([DRAFT, ANY, LAZY], DRAFT, [DRAFT, "^$=CPU", LAZY, "on"]),
+        ([ANY], ANY, [ANY, "^$=CPU"]),
+    ],
+)
+def test_only_the_flags_that_a_build_needs_are_added(model, server, known, loads_with, added):
+    assert words(server(*known, loads_with=loads_with), "--model", model, "-c", "9")[5:] == [
+        "-c",
+        "9",
+        *added,
+    ]
+
+
+def test_it_becomes_the_program_whose_options_are_its_own(model, server, cli):
+    parent, *arguments = (
+        cli("run", server(), "-m", model, "--level", "9", status=7).stdout.split("\n")[-2].split()
+    )
+    assert int(parent) == os.getpid() and arguments[2:] == ["--level", "9"]
+
+
+def test_the_splits_are_completed_outside_the_attached_folder(model, server):
+    before = sorted(model.parent.rglob("*"))
+    first = Path(words(server(), "-m", model)[4])
+    *links, stand_in = sorted(first.parent.glob("*.gguf"))
+    assert [link.readlink().name for link in links] == ["model.gguf", "backbone-00002.gguf"]
+    (tensor,) = gguf.GGUFReader(stand_in).tensors
+    assert (tensor.name, tensor.tensor_type.name, tensor.data.shape) == (TABLE, "I8", (928, 256))
+    assert sorted(model.parent.rglob("*")) == before
+
+    stand_in.write_bytes(b"damaged")
+    links[1].unlink()
+    assert Path(words(server(), "-m", model.parent)[4]) == first
+    assert links[1].exists() and gguf.GGUFReader(stand_in).tensors
+    assert Path(words(server(), "-m", model, level=1)[4]) != first
+
+
+def test_a_file_system_without_holes_is_found_out_early(model, server, monkeypatch):
+    stock = Path.stat
+
+    def dense(path, **options):
+        status = stock(path, **options)
+        return (
+            SimpleNamespace(st_blocks=status.st_size, st_mode=status.st_mode)
+            if path.name == "draft.gguf"
+            else status
+        )
+
+    monkeypatch.setattr("gramlet._serving.llama.stand_in.PROBE_BYTES", 2**16)
+    monkeypatch.setattr(Path, "stat", dense)
+    with pytest.raises(GramletError, match="has no sparse files"):
+        words(server(), "-m", model)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "variables", "message"),
+    [
+        (["-lzm", "off"], {}, {}, "--placement ram"),
+        (["--ple", "table.gguf"], {}, {}, "would replace the pack's table"),
+        ([], {}, {"LLAMA_ARG_SHARD": "table.gguf"}, "would replace the pack's table"),
+        ([], {}, {"GGML_BACKEND_PATH": "/other.so"}, "takes one library"),
+        ([], {}, {"XDG_CACHE_HOME": os.devnull}, "cannot write the stand-in"),
+        ([], {"level": 3}, {}, "has levels 1 to 2"),
+        ([], {"level": 0}, {}, "level must be an integer"),
+        ([], {"placement": "cuda"}, {}, "must be disk or ram"),
+    ],
+)
+def test_bad_options_are_refused(model, server, monkeypatch, arguments, options, variables, message):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(GramletError, match=message):
+        words(server(), "-m", model, *arguments, **options)
+
+
+def test_bad_programs_and_models_are_refused(model, server, tmp_path):
+    for command, message in (
+        (["no-such-program"], "there is no program no-such-program on the PATH"),
+        ([server()], "give -m a GGUF from `gramlet attach`$"),
+        ([server(), "-m", tmp_path / "m-00001-of-00002.gguf"], "is not one"),
+        ([server(), "-m", "absent.gguf"], "absent.gguf does not exist"),
+        ([server(ANY, loads_with="nothing"), "-m", model], "does not load the plug-in"),
+    ):
+        with pytest.raises(GramletError, match=message):
+            words(*command)
+
+
+@pytest.mark.parametrize(
+    ("file", "harm", "message"),
+    [
+        ("pack", shutil.rmtree, "is not a pack"),
+        ("pack/table-001.deeper-000.safetensors", os.unlink, "is missing"),
+        ("pack/table-000.part-000.safetensors", lambda path: os.truncate(path, 999), "is truncated"),
+        ("backbone-00002.gguf", os.unlink, "lacks its split backbone-00002.gguf"),
+        (
+            "pack",
+            lambda path: gramlet.compress(path.parents[1], path, overwrite=True),
+            "is not the pack that was attached",
+        ),
+    ],
+)
+def test_an_incomplete_folder_is_refused(model, server, file, harm, message):
+    harm(model.parent / file)
+    with pytest.raises(GramletError, match=message):
+        words(server(), "-m", model)
+
+
+def test_python_registers_once_it_imports_the_bindings_and_keeps_its_own_startup(tmp_path, cli, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import os; os.environ['CUSTOMISED'] = 'yes'")
+    (tmp_path / "llama_cpp.py").write_text(
+        "import sys\nllama_cpp = sys.modules[__name__]\nllama_model_load_from_file = lambda path, _: path"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    script = """
+import importlib.util, os, sys
+assert importlib.util.find_spec("llama_cpp") and "gramlet" not in sys.modules
+from llama_cpp import llama_model_load_from_file as load
+is_wrapped = hasattr(load, "__wrapped__")
+print(os.environ["CUSTOMISED"], is_wrapped, load(b"plain.gguf", None), "torch" in sys.modules)
+print(sys.modules["gramlet._serving.run"]._registered)
+"""
+    printed = cli("run", "--placement", "ram", sys.executable, "-c", script).stdout
+    assert printed == "yes True b'plain.gguf' False\n[Options(placement='ram', level=None)]\n"
