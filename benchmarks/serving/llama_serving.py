@@ -27,7 +27,7 @@ from engine_tests.llama import builds, models
 from engine_tests.llama.large import LargeQwen
 from engine_tests.llama.server import GRAMLET, Server
 
-HEADS, PROMPT_TOKENS, NEW_TOKENS = 16, 512, 64
+HEADS, PROMPT_TOKENS, NEW_TOKENS = 16, 128, 16  # short turns, so that both servers meet the same noise
 FLAGS = [
     "--threads",
     "1",
@@ -47,7 +47,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--build", default="source", help="source, or a folder with llama-server")
     parser.add_argument("--rows", type=int, default=40_000_000)
-    parser.add_argument("--rounds", type=int, default=40, help="requests to each server")
+    parser.add_argument(
+        "--rounds", type=int, default=50, help="requests to each server; three times as many in RAM"
+    )
     parser.add_argument("--scratch", default=".", help="a folder on the disk to measure")
     given = parser.parse_args()
     server = builds.programs(given.build) / "llama-server"
@@ -83,12 +85,12 @@ def main() -> None:
             "cap_bytes": pack_bytes + HEADROOM,
         }
         for name, arms, options in (
-            ("in_ram", {"pack": ours("ram"), "q4_0": stock("off")}, {}),
+            ("in_ram", {"pack": ours("ram"), "q4_0": stock("off")}, {"rounds": 3 * given.rounds}),
             ("lazy_capped", from_disk, {"cap": pack_bytes + HEADROOM, "read_first": True}),
             ("lazy_uncapped_cold", from_disk, {}),
             ("lazy_uncapped_cached", from_disk, {"read_first": True}),
         ):
-            results[name] = compare(arms, folder, given.rounds, **options)
+            results[name] = compare(arms, folder, **{"rounds": given.rounds} | options)
             print(name, json.dumps(results[name], indent=1), flush=True)
     (RESULTS / "llama_serving.json").write_text(json.dumps(results, indent=1) + "\n")
 
@@ -130,9 +132,12 @@ def compare(arms, folder, rounds, cap=None, read_first=False):
             }
     ratios = {"peak_rss": found["pack"]["peak_rss"] / found["q4_0"]["peak_rss"]}
     for step in ("prefill", "decode"):
-        ratios[f"{step}_quartiles"] = statistics.quantiles(
-            np.divide(rates["pack", step], rates["q4_0", step]).tolist()
-        )
+        paired = np.divide(rates["pack", step], rates["q4_0", step])
+        resampled = np.median(rng.choice(paired, (10_000, rounds)), axis=1)
+        ratios[step] = {
+            "median": np.median(paired),
+            "interval_95": np.quantile(resampled, [0.025, 0.975]).tolist(),
+        }
     return found | {"pack_over_q4_0": ratios}
 
 

@@ -23,9 +23,8 @@ inline constexpr auto kCrcTables = [] {
   return tables;
 }();
 
-// `crc` is that of the bytes before these.
-inline uint32_t crc32(std::span<const uint8_t> bytes, uint32_t crc = 0) {
-  crc = ~crc;
+inline uint32_t crc32(std::span<const uint8_t> bytes) {
+  uint32_t crc = ~0u;
   for (; bytes.size() >= 16; bytes = bytes.subspan(16)) {
     const uint32_t head = crc ^ load<uint32_t>(bytes.data());
     crc = 0;

@@ -9,13 +9,13 @@
 #include <system_error>
 #include <thread>
 
+#include "../mapped.h"
 #include "../parallel.h"
 #include "crc32.h"
 
 namespace gramlet {
 namespace {
 
-constexpr size_t kReadBytes = 256 << 10;  // checked while they are still in the L2 cache
 constexpr unsigned kMaxReaders = 8;
 
 [[noreturn]] void throw_errno(const std::string& what) {
@@ -77,34 +77,39 @@ Part::Part(const PartDescriptor& part, size_t row_bytes, int64_t block_rows, boo
   if (memory == MAP_FAILED) throw_errno("no memory for " + part.path);
   memory_ = {static_cast<uint8_t*>(memory), {size}};
   records_ = std::span(memory_.get(), size).subspan(start);
-  if (!resident) madvise(memory, size, MADV_RANDOM);  // read-ahead would fetch thousands of rows for each one
 #ifdef MADV_HUGEPAGE
   if (resident) madvise(memory, size, MADV_HUGEPAGE);
 #endif
+  if (!resident) install_fault_handler();
   read_and_check(part, block_rows * row_bytes);
+  // From here on, read-ahead would fetch thousands of rows for each one wanted.
+  if (!resident) madvise(memory, size, MADV_RANDOM);
 }
 
-// A mapped part is read too, and not through its mapping. That leaves it in the page cache, if there is room.
+// A mapped part is read through its mapping, so that as much of it as there is room for is ready to serve.
 void Part::read_and_check(const PartDescriptor& part, size_t block_bytes) {
   const size_t blocks = part.checksums.size(), row_bytes = records_.size() / part.rows;
   const unsigned cores = std::clamp(std::thread::hardware_concurrency(), 1u, kMaxReaders);
   std::atomic<size_t> next = 0;
   run_in_parallel(int(std::min<size_t>(cores, blocks)), [&](int) {
-    std::vector<uint8_t> scratch(resident_ ? 0 : std::min(kReadBytes, records_.size()));
     for (size_t block; (block = next++) < blocks;) {
       const size_t begin = block * block_bytes, end = std::min(records_.size(), begin + block_bytes);
-      uint32_t checksum = 0;
-      for (size_t at = begin; at < end; at += kReadBytes) {
-        const std::span bytes(resident_ ? &records_[at] : scratch.data(), std::min(kReadBytes, end - at));
-        file_.read(part.header.size() + at, bytes);
-        checksum = crc32(bytes, checksum);
-      }
-      if (checksum == part.checksums[block]) continue;
+      const auto bytes = records_.subspan(begin, end - begin);
+      if (resident_) file_.read(part.header.size() + begin, bytes);
+      if (checksum(bytes) == part.checksums[block]) continue;
       next = blocks;
       damaged("records " + std::to_string(begin / row_bytes) + " to " + std::to_string(end / row_bytes - 1) +
               " of " + part.path + " fail their checksum");
     }
   });
+}
+
+uint32_t Part::checksum(std::span<const uint8_t> bytes) const try {
+  uint32_t found = 0;
+  survive_read_faults([&] { found = crc32(bytes); });
+  return found;
+} catch (const ReadFault&) {
+  throw std::runtime_error("cannot read " + file_.path + ": it was cut, or its disk failed");
 }
 
 void Part::require_unchanged() const {

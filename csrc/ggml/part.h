@@ -41,6 +41,7 @@ class Part {
   };
 
   void read_and_check(const PartDescriptor& part, size_t block_bytes);
+  uint32_t checksum(std::span<const uint8_t> bytes) const;
 
   const File file_;
   const bool resident_;

@@ -85,10 +85,11 @@ class LargeQwen:
             header = parts.part_layout(entry, 0, part).header
             write_at(folder / file, 0, header)
             _fill(folder / file, len(header), entry.part_range(part), records, ids)
+        filled = {row // entry.block_rows for row in ids or ()} | {entry.blocks - 1}
+        alike = zlib.crc32(records if ids is None else np.zeros_like(records))  # all other blocks
         for block in range(entry.blocks):
-            checksums[entry.locate(block)[0]] += (
-                f"{zlib.crc32(parts.read_unchecked(folder, entry, 0, block)):08x}"
-            )
+            checksum = zlib.crc32(parts.read_unchecked(folder, entry, 0, block)) if block in filled else alike
+            checksums[entry.locate(block)[0]] += f"{checksum:08x}"
         entry = replace(entry, tiers=(tuple(map(Part, files, checksums)),))
         (folder / MANIFEST).write_bytes(dump_manifest(replace(manifest, tables=(entry,))))
         return folder

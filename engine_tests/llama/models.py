@@ -104,6 +104,7 @@ def convert(checkpoint, path, *flags):
 def on_decoded_rows(model, pack, path, level=None):
     """The reference: a plain GGUF whose table is the pack's rows, as F32."""
     keys, tensors = load_gguf(model)
+    keys = {name: key for name, key in keys.items() if not name.startswith(("split.", "gramlet."))}
     tensors.pop(SCALE, None)
     tensors[TABLE] = np.concatenate(
         [table.lookup(np.arange(table.rows), level=level) for table in pack.values()]

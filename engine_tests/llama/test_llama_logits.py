@@ -82,14 +82,14 @@ def test_a_pack_of_the_fp8_checkpoint_serves_its_conversion_without_the_scale(
         scale = {f"{shards[0].partition('shard_')[0]}weight_scale": torch.tensor([2**-8])}
         return tensors | scale | {name: (tensors[name] * 2**8).to(torch.float8_e4m3fn) for name in shards}
 
-    plain = toys("qwen").model
+    plain = toys("qwen").model.with_name("checkpoint")
     fp8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
-    checkpoint = rewrite(plain.with_name("checkpoint"), tmp_path / "checkpoint", to_fp8, config=fp8)
-    model = models.convert(checkpoint, tmp_path / "fp8.gguf", "--outtype", "f32")
+    checkpoint = rewrite(plain, tmp_path / "checkpoint", to_fp8, config=fp8)
+    model = models.convert(checkpoint, tmp_path / "fp8.gguf")
     assert SCALE in Checkpoint(model).names and Checkpoint(model).tensor(TABLE).dtype == "F8_E4M3"
     pack = gramlet.compress(checkpoint, tmp_path / "pack")
     attached = gramlet.attach(model, pack, tmp_path / "attached")
-    reference = models.on_decoded_rows(plain, pack, tmp_path / "reference.gguf")
+    reference = models.on_decoded_rows(attached / "model.gguf", pack, tmp_path / "reference.gguf")
     np.testing.assert_array_equal(logits(load(attached)), logits(load(reference)))
 
     gramlet.decompress(pack, tmp_path / "table.gguf")
