@@ -59,10 +59,10 @@ def of_ladders(scratch: Path) -> Iterator[Figure]:
 
 
 def against_peers(scratch: Path) -> Iterator[Figure]:
-    """2-bit error. Peers have at least CP's bytes and, but for min-max, are centred as CP is"""
+    """2-bit error with no basis. Peers have at least CP's bytes and, but for min-max, are centred as CP is"""
     (real,) = find_tables(Checkpoint(REAL_TABLE[0]), REAL_TABLE[1:])
     for name, rows in (("Gaussian", gaussian(49_152)), ("SmolLM2", real.read(0, real.rows))):
-        ours = error_of(packed(rows, scratch).lookup(np.arange(len(rows))), rows)
+        ours = error_of(packed(rows, scratch, basis=False).lookup(np.arange(len(rows))), rows)
         yield Figure(f"{name}: CP", ours, detail=f"{rows.shape[1] // 4 + 2} bytes a row")
         for peer, decoded, row_bytes in _peers(rows):
             yield Figure(

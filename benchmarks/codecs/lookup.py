@@ -22,9 +22,11 @@ COLD_ROWS = 2**26  # 4.4 GB, so that read-ahead cannot win by caching the whole 
 COLD_IDS, COLD_ROUNDS = 1536, 7
 
 
-def large_pack(scratch: Path, rows: int, **options: Any) -> Path:
+def large_pack(
+    scratch: Path, rows: int, draw: Callable[[int], np.ndarray] = gaussian, **options: Any
+) -> Path:
     """One block of real records, repeated: lookups cost the same, and encoding takes a second."""
-    packed(gaussian(parts.rows_per_block(256)), scratch, **options)
+    packed(draw(parts.rows_per_block(256)), scratch, **options)
     small = manifest.read_manifest(scratch / "pack")
     (entry,) = small.tables
     tiers = [parts.read_block(scratch / "pack", entry, tier, 0) for tier in range(len(entry.tiers))]
@@ -33,6 +35,8 @@ def large_pack(scratch: Path, rows: int, **options: Any) -> Path:
     entry = replace(entry, rows=rows, origin=origin)
     writer = PackWriter(scratch / "large", replace(small, tables=(entry,)), "", {}, {})
     with writer.resuming(overwrite=True):
+        for file in entry.side_files:
+            writer.write_file(file, (scratch / "pack" / file).read_bytes())
         for index in range(entry.blocks):
             writer.write_block(0, index, block)
         writer.finish()

@@ -14,6 +14,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import gramlet
 from benchmarks import RESULTS
-from gramlet._files import write_json
+from gramlet._files import read_json, write_json
 
 # The real memory's 16 rows of 160 values per token, on a backbone too small to hide much of their cost.
 QWEN = {
@@ -39,7 +40,7 @@ QWEN = {
     "indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 64,
     "indexer_budget": 512, "indexer_compress_ratio": 4,
 }  # fmt: skip
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+SMOLLM2, EMBEDDING = "HuggingFaceTB/SmolLM2-135M", "model.embed_tokens.weight"
 PREFILL_TOKENS, DECODED_TOKENS = 256, 8
 
 
@@ -77,9 +78,9 @@ def race(
     }
 
 
-def compare(checkpoint: str | Path, tensor: str | None, rounds: int) -> dict[str, object]:
+def compare(checkpoint: str | Path, tensor: str | None, rounds: int, **options: Any) -> dict[str, object]:
     with tempfile.TemporaryDirectory() as scratch:
-        pack = gramlet.compress(checkpoint, Path(scratch, "pack"), tensor=tensor, effort="fast")
+        pack = gramlet.compress(checkpoint, Path(scratch, "pack"), tensor=tensor, effort="fast", **options)
         packed = gramlet.load_model(checkpoint, pack.path, dtype="float32", threads=1)
     stock = type(packed).from_pretrained(checkpoint, dtype="float32", use_kernels=False)
     (table,) = pack.values()
@@ -122,23 +123,31 @@ def compare_ladder(checkpoint: Path, rounds: int) -> dict[str, object]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("sections", nargs="*", help="by default, all. The others keep their results")
     parser.add_argument("--rounds", type=int, default=16)
     parser.add_argument("--results", type=Path, default=RESULTS / "model_speed.json")
     arguments = parser.parse_args()
 
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    results = {
+    about = {
         "machine": f"{platform.machine()}, {gramlet.isa()} kernels, one thread",
         "torch": torch.__version__,
         "transformers": transformers.__version__,
         "rounds": arguments.rounds,
     }
+    results = read_json(arguments.results) if arguments.sections and arguments.results.exists() else {}
     with tempfile.TemporaryDirectory() as folder:
         transformers.Qwen4ExpForCausalLM(transformers.Qwen4ExpTextConfig(**QWEN)).save_pretrained(folder)
-        results["qwen"] = compare(Path(folder), None, arguments.rounds)
-        results["qwen_ladder"] = compare_ladder(Path(folder), arguments.rounds)
-    results["smollm2"] = compare(SMOLLM2, "model.embed_tokens.weight", arguments.rounds)
+        sections = {
+            "qwen": partial(compare, Path(folder), None),
+            "qwen_basis": partial(compare, Path(folder), None, for_model=True),
+            "qwen_ladder": partial(compare_ladder, Path(folder)),
+            "smollm2": partial(compare, SMOLLM2, EMBEDDING, basis=False),
+            "smollm2_basis": partial(compare, SMOLLM2, EMBEDDING, bits=2.1),
+        }
+        for name in arguments.sections or sections:
+            results[name] = about | sections[name](arguments.rounds)
     print(json.dumps(results, indent=1))
     arguments.results.parent.mkdir(parents=True, exist_ok=True)
     write_json(results, arguments.results)

@@ -137,7 +137,7 @@ class BasisEncoder {
     }
   }
 
-  // The gain restores the norm of the coordinates, which is the row's norm as its reader sees it.
+  // The gain restores the norm of the coordinates.
   void finish_level(int level) {
     for (int at = 0; at < count_; ++at) {
       basis_.unroll(record(at, level), level, rings(at));

@@ -112,17 +112,27 @@ def test_water_filling_has_its_textbook_values():
 
 def test_no_other_way_to_spend_the_bytes_is_better(rng):
     """Against every rate for each of three groups, with equal neighbours sharing a ring."""
+
+    def error(spreads, rates):
+        rings = [
+            (rate, np.array([spread for _, spread in run]))
+            for rate, run in itertools.groupby(zip(rates, spreads, strict=True), lambda pair: pair[0])
+        ]
+        return sum(RING_ERRORS[rate] * own.sum() * own.mean() if rate else own @ own for rate, own in rings)
+
     for _ in range(20):
-        variances = np.sort(rng.lognormal(0, 1, 3))[::-1].repeat(8)
-        left = variances.copy()
-        for ring in allocate(variances, Format(2)).rings:
-            left[ring.start : ring.stop] *= RING_ERRORS[ring.program.bits]
+        spreads = np.sort(rng.lognormal(0, 0.7, 3))[::-1]
+        left = spreads.repeat(8)
+        for ring in allocate(spreads.repeat(8), Format(2)).rings:
+            left[ring.start : ring.stop] = (
+                RING_ERRORS[ring.program.bits] * left[ring.start : ring.stop].mean()
+            )
         least = min(
-            np.dot(variances[::8], [RING_ERRORS.get(rate, 1) for rate in rates]) * 8
+            error(spreads, rates)
             for rates in itertools.product(range(5), repeat=3)
             if sum(rates) + sum(rate > 0 for rate, _ in itertools.groupby(rates)) - 1 <= 6
         )
-        assert left.sum() <= least * (1 + 1e-9)
+        assert left @ spreads.repeat(8) / 8 <= least * (1 + 1e-9)
 
 
 def test_a_metric_turns_the_readers_error_into_a_sum_of_squares(rng):

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import safetensors
 from layouts import contents, every_row, relative_error
+from manifests import edit_manifest
 from safetensors.numpy import load_file
 
 import gramlet
@@ -27,15 +28,6 @@ FROZEN = Path(__file__).parents[1] / "frozen"
 def pack(tmp_path, rng, small_parts):
     np.save(tmp_path / "t.npy", rng.normal(1, 1, (600, 64)))
     return gramlet.compress(tmp_path / "t.npy", tmp_path / "pack", effort="fast").path
-
-
-def edit_manifest(folder, change):
-    """Applies `change` and signs the result, as docs/format.md describes."""
-    body = json.loads((folder / "manifest.json").read_text())
-    del body["crc32"]
-    change(body)
-    body["crc32"] = f"{zlib.crc32(json.dumps(body, sort_keys=True, separators=(',', ':')).encode()):08x}"
-    (folder / "manifest.json").write_text(json.dumps(body))
 
 
 def read_as_specified(folder, row):

@@ -1,11 +1,20 @@
 """Small tables that a basis suits, and their rows by the NumPy reference."""
 
+from dataclasses import replace
+from unittest import mock
+
 import numpy as np
 
 from gramlet._codecs import basis, trellis
 from gramlet._codecs.coding import Coding
 from gramlet._codecs.fitting import fit_basis, spectrum_of
 from gramlet._codecs.program import Means
+from gramlet._compress import compress
+from gramlet._families.discovery import find_tables
+from gramlet._metrics.metric import Metric
+from gramlet._metrics.request import Reader, ReaderRequest
+from gramlet._sources.hashing import LayerHash
+from gramlet._sources.tensors import Checkpoint
 
 
 def sloping_rows(rng, count, width):
@@ -41,3 +50,19 @@ def reference_rows(coding, records, level=None):
     if coding.exact:
         rows[coding.exact.ids] = coding.exact.rows
     return rows
+
+
+def write_pack(folder, rows, wanted, slices=1, exact=None, heads=None):
+    """A pack of one table, "t", with whichever stages are asked for, whatever a sample would say."""
+    np.save(folder / "t.npy", rows)
+    (matrix,) = find_tables(Checkpoint(folder / "t.npy"))
+    matrix = replace(matrix, slices=slices, hash=heads and LayerHash((), heads))
+    metric = None
+    if wanted.basis:
+        identities = np.tile(np.eye(matrix.width // slices), (len(matrix.head_starts), slices, 1, 1))
+        metric = Metric("weights", matrix.head_starts, identities)
+    with (
+        mock.patch.object(compress, "source_tables", return_value=[matrix]),
+        mock.patch.object(ReaderRequest, "readers", return_value=[Reader(metric, exact and np.array(exact))]),
+    ):
+        return compress.compress(folder / "t.npy", folder / "pack", **vars(wanted))

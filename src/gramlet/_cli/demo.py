@@ -30,11 +30,11 @@ def demo(
 
 def _real_table(out: Path) -> None:
     pack, report = out / "smollm2-pack", out / "smollm2-report.html"
-    _, scoring = write_reference_text(out)
-    print(f"Compressing {TENSOR} of {MODEL}, read from the Hub by byte ranges.\n")
-    compress(MODEL, pack, tensor=[TENSOR], overwrite=True)
-
     require_extra("matplotlib")
+    fitting, scoring = write_reference_text(out)
+    print(f"Compressing {TENSOR} of {MODEL}. It is also the output head, so it is coded for the model.\n")
+    compress(MODEL, pack, tensor=[TENSOR], text=[fitting], exact_rows=256, overwrite=True)
+
     print(
         f"\nMeasuring what that costs the model, on {SCORED_TOKENS:,} tokens of Python's language reference."
     )

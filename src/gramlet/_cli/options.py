@@ -27,6 +27,6 @@ Device = Annotated[str | None, Option(help="A device, or transformers' device_ma
 
 ForModel = Annotated[bool, Option("--for-model", help="Code an n-gram table for the weights that read it.")]
 FittingText = Annotated[
-    list[Path] | None, Option(help="Code a token table for how its model reads it on this text. Repeatable.")
+    list[Path] | None, Option(help="Code a table for how its model reads it on this text. Repeatable.")
 ]
 ExactRows = Annotated[int | None, Option(help="Keep this many of the text's commonest tokens' rows whole.")]

@@ -17,17 +17,20 @@ MOST_BITS = 12  # for one coordinate at one level
 MOST_GROUPS = 96  # of coordinates that get their bits together
 
 
-def allocate(variances: np.ndarray, wanted: Format) -> Allocation:
-    """`variances` fall. A ladder's levels each take the best that the levels before them left."""
-    width = len(variances)
+def allocate(spreads: np.ndarray, wanted: Format) -> Allocation:
+    """Coordinate j has the variance `spreads[j]`, and an error in it costs as much again. They fall.
+
+    A ladder's levels each take the best that the levels before them left.
+    """
+    width = len(spreads)
     step = EDGE_STEP * -(-width // (EDGE_STEP * MOST_GROUPS))
     cuts = np.array([*range(0, width - MIN_WIDTH + 1, step), width])
-    left, rings, code_bytes = variances.astype(np.float64), [], wanted.code_bytes(width)
+    left, rings, code_bytes = spreads.astype(np.float64), [], wanted.code_bytes(width)
     for level in range(wanted.ladder or 1):
         # The very first ring stores no weight.
-        for start, stop, bits in _best_spans(left, cuts, code_bytes + (level == 0)):
+        for start, stop, bits in _best_spans(left, spreads, cuts, code_bytes + (level == 0)):
             rings.append(Ring(level, start, stop, *wanted.ring_code(bits, stop - start)))
-            left[start:stop] *= RING_ERRORS[bits]
+            left[start:stop] = RING_ERRORS[bits] * left[start:stop].mean()
     if not rings or rings[-1].level + 1 < (wanted.ladder or 1):
         raise GramletError(f"rows of {width} values are too short for a ladder with a basis")
     edges = {0, width, *(edge for ring in rings for edge in (ring.start, ring.stop))}
@@ -40,18 +43,30 @@ def _rates(bits: int) -> list[int]:
     return [(bits + count - 1 - ring) // count for ring in range(count)]
 
 
-def _best_spans(variances: np.ndarray, cuts: np.ndarray, budget: int) -> list[tuple[int, int, int]]:
+def _best_spans(
+    variances: np.ndarray, costs: np.ndarray, cuts: np.ndarray, budget: int
+) -> list[tuple[int, int, int]]:
     """The start, stop and bits of each ring, by dynamic programming over the cuts and the bytes spent."""
-    sums, spent = np.append(0, variances.cumsum())[cuts], np.arange(budget + 1)
+    energy, cost, uncoded = (
+        np.append(0, each.cumsum())[cuts] for each in (variances, costs, variances * costs)
+    )
+    spent = np.arange(budget + 1)
     least = np.full((len(cuts), budget + 1), np.inf)  # error up to a cut, within so many bytes
     least[0] = 0
     choices = np.zeros((*least.shape, 3), int)  # the cut before, the bits since, and the bytes until then
     for end, bits in itertools.product(range(1, len(cuts)), range(MOST_BITS + 1)):
         sizes, rates = cuts[end] - cuts[:end], _rates(bits)
-        costs = sum((-(-rate * sizes // 8) + 1 for rate in rates), np.zeros(end, int))
-        before = spent - costs[:, None]
+        prices = sum((-(-rate * sizes // 8) + 1 for rate in rates), np.zeros(end, int))
+        before = spent - prices[:, None]
         errors = np.where(before >= 0, np.take_along_axis(least[:end], before.clip(min=0), axis=1), np.inf)
-        errors += math.prod(RING_ERRORS[rate] for rate in rates) * (sums[end] - sums[:end, None])
+        # A ring spreads its error evenly over its coordinates.
+        coded = (
+            math.prod(map(RING_ERRORS.__getitem__, rates))
+            * (energy[end] - energy[:end])
+            * (cost[end] - cost[:end])
+            / sizes
+        )
+        errors += (coded if bits else uncoded[end] - uncoded[:end])[:, None]
         starts = errors.argmin(axis=0)
         better = errors[starts, spent] < least[end]
         least[end, better] = errors[starts, spent][better]

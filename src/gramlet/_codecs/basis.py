@@ -1,6 +1,6 @@
 """The basis stage, in plain NumPy. The kernels write and read exactly these bytes.
 
-A basis takes a row to coordinates in which the reader's error is a plain sum of squares, strongest first.
+A basis takes a row to coordinates that neither the rows nor their reader mix, strongest first.
 Rings of the ordinary trellis code then spend more bits on the strong coordinates than on the weak.
 """
 
@@ -188,7 +188,7 @@ def encode(basis: Basis, run: int, rows: np.ndarray, means: np.ndarray) -> np.nd
                 records[:, level, weight_at] = weights[:, 0]
             code[own] += from_weight(weights) * _points(ring, coded).astype(np.float32)
 
-        # The gain restores the norm of the coordinates, which is the row's norm as its reader sees it.
+        # The gain restores the norm of the coordinates.
         total = _total(basis, run, records[:, : level + 1].reshape(len(rows), -1))
         largest = trellis.LARGEST_VALUE / np.abs(total).max(axis=1, keepdims=True, initial=1).astype(
             np.float64

@@ -12,6 +12,9 @@ from gramlet._codecs.basis import MAX_ENTRY, Basis
 from gramlet._codecs.catalogue import Format
 
 DAMPING = 0.01  # of the metric's mean eigenvalue. It keeps unread directions sane, and 7-bit entries enough
+LONGEST_QUANTILE = (
+    0.99  # a long row has more error, and so more say; but a few wild ones must not have it all
+)
 LEAST_VARIANCE = 1e-7  # of the mean, for directions in which no sampled row moves
 
 
@@ -22,28 +25,24 @@ class Spectrum(NamedTuple):
     directions: np.ndarray  # [coordinates, columns], orthonormal in the metric
 
 
-def spectrum_of(rows: np.ndarray, metric: np.ndarray | None, weights: np.ndarray | None = None) -> Spectrum:
-    """Of centred `rows`. Each has a gain of its own, so only its direction counts, times its weight."""
+def spectrum_of(rows: np.ndarray, metric: np.ndarray | None) -> Spectrum:
+    """Of centred `rows`."""
     width = rows.shape[1]
     root = inverse_root = np.eye(width)
     if metric is not None:
         strengths, axes = np.linalg.eigh(metric * (width / np.trace(metric)))
         strengths = np.sqrt(strengths.clip(min=0) + DAMPING)
         root, inverse_root = (axes * strengths) @ axes.T, (axes / strengths) @ axes.T
-    units = unit_rows(rows)
-    if metric is not None:
-        units /= np.linalg.norm(units @ root.astype(np.float32), axis=1, keepdims=True).clip(min=1e-30)
-    if weights is not None:
-        units *= np.sqrt(weights / weights.mean(), dtype=np.float32)[:, None]
-    variances, axes = np.linalg.eigh(root @ _second_moment(units) @ root)
+    variances, axes = np.linalg.eigh(root @ _second_moment(shortened(rows, LONGEST_QUANTILE)) @ root)
     variances = (variances / variances.mean()).clip(min=LEAST_VARIANCE)
     return Spectrum(variances[::-1], axes.T[::-1] @ inverse_root)
 
 
-def unit_rows(rows: np.ndarray) -> np.ndarray:
-    """In float32. A zero row stays zero."""
+def shortened(rows: np.ndarray, quantile: float) -> np.ndarray:
+    """In float32 and in units of this quantile of the norms, with longer rows cut to that."""
     norms = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
-    return np.divide(rows, np.where(norms > 0, norms, 1)[:, None], out=np.empty(rows.shape, np.float32))
+    unit = np.quantile(norms[norms > 0], quantile) if norms.any() else 1
+    return np.divide(rows, norms.clip(min=unit)[:, None], out=np.empty(rows.shape, np.float32))
 
 
 def _second_moment(rows: np.ndarray) -> np.ndarray:
@@ -58,8 +57,12 @@ def _second_moment(rows: np.ndarray) -> np.ndarray:
 
 def fit_basis(spectra: Sequence[Sequence[Spectrum]], starts: tuple[int, ...], wanted: Format) -> Basis:
     """`spectra` are by run and then by slice."""
-    allocation = allocate(np.mean([own.variances for run in spectra for own in run], axis=0), wanted)
+    # A ring's error is its mean variance times its mean cost. That is least when the two are alike in each
+    # coordinate: halfway between the reader's metric and white coordinates.
+    spreads = np.sqrt([[own.variances for own in run] for run in spectra])
     directions = np.array([[own.directions for own in run] for run in spectra], np.float32)
+    directions *= np.sqrt(spreads, dtype=np.float32)[..., None]
+    allocation = allocate(spreads.mean(axis=(0, 1)), wanted)
     entries, scales, rng = np.empty(directions.shape, np.int8), [], np.random.default_rng(0)
     for start, stop in itertools.pairwise(allocation.edges):
         # A random rotation evens out a stretch's variances, and makes heavy tails Gaussian.

@@ -12,7 +12,7 @@ from gramlet._codecs.allocation import least_error
 from gramlet._codecs.basis import MAX_BASIS_WIDTH
 from gramlet._codecs.catalogue import Format
 from gramlet._codecs.coding import Coding, ExactRows
-from gramlet._codecs.fitting import Spectrum, fit_basis, spectrum_of, unit_rows
+from gramlet._codecs.fitting import Spectrum, fit_basis, shortened, spectrum_of
 from gramlet._codecs.program import MIN_WIDTH, Means
 from gramlet._compress.centring import choose_means
 from gramlet._errors import GramletError
@@ -134,7 +134,7 @@ class Chooser:
         picks = slice(None, None, -(-len(self._sample.ids) // SCREENED_ROWS))
         rows = self._centred(Sample(self._sample.ids[picks], self._sample.rows[picks]))
         for columns in np.hsplit(rows, self._matrix.slices):
-            if count := len(units := unit_rows(columns[columns.any(axis=1)])):
+            if count := len(units := shortened(columns[columns.any(axis=1)], 0)):
                 # The variance of the eigenvalues over their mean squared, less what a finite sample adds.
                 spread = self._width * (np.square(units.T @ units).sum() - count) / count**2 - 1
                 if (
@@ -164,14 +164,8 @@ class Chooser:
             own = (first <= sample.ids) & (sample.ids < end)
             own = own & fitted if (own & fitted).any() else own
             rows = self._centred(Sample(sample.ids[own], sample.rows[own]))
-            # Common tokens matter more, though less than in proportion: the text is only a sample.
-            weights = (
-                np.sqrt(metric.counts[sample.ids[own]] + 0.3)
-                if metric and metric.counts is not None
-                else None
-            )
             yield [
-                spectrum_of(columns, metric.matrices[run, index] if metric else None, weights)
+                spectrum_of(columns, metric.matrices[run, index] if metric else None)
                 for index, columns in enumerate(np.hsplit(rows, matrix.slices))
             ]
 

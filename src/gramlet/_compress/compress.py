@@ -63,7 +63,7 @@ def compress(
         effort: "fast", "default" or "best". It changes time and error, not size.
         basis: code rows in other coordinates, at uneven rates; by default, where a sample shows that it pays.
         for_model: fit the basis to the weights that read an n-gram table.
-        text: fit it to how the model reads a token table on these plain text or JSONL files.
+        text: fit it to how the model reads the table on these plain text or JSONL files.
         exact_rows: keep the rows of this many of the text's commonest tokens whole.
         tensor: the matrices to compress, in place of the tables that are recognised.
         threads: for encoding; by default, one for each core.

@@ -14,7 +14,6 @@ class Metric:
     kind: Literal["weights", "text"]
     starts: tuple[int, ...]  # the first row of each run that is read alike
     matrices: np.ndarray  # [runs, slices, width, width], each with a mean eigenvalue of 1
-    counts: np.ndarray | None = None  # [rows]: how often a text read each
 
     def energy(self, ids: np.ndarray, rows: np.ndarray) -> float:
         """Σ x H xᵀ over the `rows` of the rising `ids`."""

@@ -59,18 +59,19 @@ class ReaderRequest:
             raise GramletError(
                 f"--text runs the model in transformers, which needs a checkpoint folder, not {checkpoint}"
             )
-        if others := [table.name for table in tables if not is_token_table(checkpoint, table)]:
+        if self.exact_rows and (others := [t.name for t in tables if not is_token_table(checkpoint, t)]):
             raise GramletError(
-                f"--text suits a table with a row for each token, and {others[0]} is none. "
-                "For an n-gram table, pass --for-model"
+                f"--exact-rows suits a table with a row for each token, and {others[0]} is none"
             )
         require_extra()
         from gramlet._metrics.text import TextReader
 
         reader = TextReader(checkpoint, self.text)
-        exact = {table.name: self._commonest(reader.counts(table.rows)) for table in tables}
+        exact = {
+            table.name: self._commonest(reader.counts(table.rows)) for table in tables if self.exact_rows
+        }
         metrics = {} if self.basis is False else reader.metrics(tables, exact)
-        return [Reader(metrics.get(name), ids if len(ids) else None) for name, ids in exact.items()]
+        return [Reader(metrics.get(table.name), exact.get(table.name)) for table in tables]
 
     def _commonest(self, counts: np.ndarray) -> np.ndarray:
         wanted = self.exact_rows or 0

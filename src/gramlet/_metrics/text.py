@@ -1,4 +1,4 @@
-"""The metric of a token table, measured by running its model on text.
+"""The metric of a table, measured by running its model on text.
 
 It is the Fisher information of the model's own predictions: to second order, e H eᵀ is the KL that the error
 e adds. An encoder predicts nothing, so there it is the change in the direction of each output.
@@ -6,6 +6,7 @@ e adds. An encoder predicts nothing, so there it is the change in the direction 
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,7 @@ class TextReader:
             )
         if sum(table.rows * table.width for table in tables) > MAX_VALUES:
             raise GramletError(f"--text holds the tables in memory, and takes at most {MAX_VALUES:,} values")
-        probes = {table.name: _Probe(table, exact[table.name]) for table in tables}
+        probes = {table.name: _Probe(table, exact.get(table.name, np.empty(0, np.int64))) for table in tables}
         model = load_with_tables(self._checkpoint, probes, dtype="float32").requires_grad_(False)
         if getattr(model.config, "is_encoder_decoder", False):
             raise GramletError(f"--text measures decoders and encoders, and {self._checkpoint} has both")
@@ -67,12 +68,7 @@ class TextReader:
             for window in windows:
                 if (score := _score(model(torch.tensor([window])), chance)).requires_grad:
                     score.backward()
-        return {
-            name: Metric(
-                "text", (0,), normalised(probe.sums.numpy()[None], name, "the text"), self.counts(probe.rows)
-            )
-            for name, probe in probes.items()
-        }
+        return {name: probe.metric() for name, probe in probes.items()}
 
     def _spread(self) -> list[list[int]]:
         """Windows from all through the text, with about MEASURED_TOKENS in all."""
@@ -86,7 +82,8 @@ def _score(output: Any, chance: torch.Generator) -> Tensor:
     if (logits := getattr(output, "logits", None)) is None:
         directions = nn.functional.normalize(output.last_hidden_state, dim=-1)
         return (directions * torch.randn(directions.shape, generator=chance)).sum()
-    logits = logits.flatten(0, -2)
+    if not (logits := logits.flatten(0, -2)).isfinite().all():
+        raise GramletError("the metric is not finite: the model gave NaN or infinity on the text")
     drawn = torch.multinomial(logits.detach().softmax(dim=-1), 1, generator=chance)
     return nn.functional.cross_entropy(logits, drawn[:, 0], reduction="sum")
 
@@ -95,10 +92,15 @@ class _Probe:
     """A table's own rows, as a `Table` that notes how the model reads them."""
 
     def __init__(self, table: Matrix, exact: np.ndarray) -> None:
-        self.rows, self.width, self._slices = table.rows, table.width, table.slices
+        self.rows, self.width, self._table = table.rows, table.width, table
         self._values = torch.tensor(table.read(0, table.rows))
         self._coded = torch.ones(table.rows).index_fill_(0, torch.from_numpy(exact), 0)
-        self.sums = torch.zeros(table.slices, *[table.width // table.slices] * 2, dtype=torch.float64)
+        self._starts, width = torch.tensor(table.head_starts), table.width // table.slices
+        self._sums = torch.zeros(len(self._starts), table.slices, width, width, dtype=torch.float64)
+
+    def metric(self) -> Metric:
+        matrices = normalised(self._sums.numpy(), self._table.name, "the text")
+        return Metric("text", self._table.head_starts, matrices)
 
     def lookup(self, ids: Tensor, out: Any = None) -> Tensor:
         return self._values[ids] if out is None else out.copy_(self._values[ids])
@@ -113,15 +115,21 @@ class _Probe:
 
     def _on_rows(self, embedding: nn.Module, arguments: tuple[Tensor], rows: Tensor) -> Tensor:
         rows = rows.detach().requires_grad_()
-        rows.register_hook(lambda gradient: self._add(gradient, self._coded[arguments[0]]))
+        rows.register_hook(partial(self._on_gradient, arguments[0].flatten()))
         return rows.clone()  # which the model may change in place
+
+    def _on_gradient(self, ids: Tensor, gradient: Tensor) -> None:
+        vectors = gradient.reshape(-1, self.width) * self._coded[ids, None]
+        runs = torch.bucketize(ids.contiguous(), self._starts, right=True) - 1
+        for run in runs.unique().tolist():
+            self._add(run, vectors[runs == run])
 
     @torch.no_grad()
     def _on_logits(self, head: nn.Module, arguments: tuple[Tensor], logits: Tensor) -> None:
         """An error e in a row moves its logit by e·h, and the KL by p(1 − p)(e·h)² / 2."""
-        odds = logits.softmax(dim=-1)
-        self._add(arguments[0], (odds * (1 - odds)) @ self._coded)
+        hidden, odds = arguments[0].reshape(-1, self.width), logits.reshape(-1, self.rows).softmax(dim=-1)
+        self._add(0, hidden * ((odds * (1 - odds)) @ self._coded).sqrt()[:, None])
 
-    def _add(self, vectors: Tensor, weights: Tensor) -> None:
-        scaled = (vectors * weights.sqrt()[..., None]).reshape(-1, self._slices, self.sums.shape[-1])
-        self.sums += torch.einsum("tsi,tsj->sij", scaled.double(), scaled.double())
+    def _add(self, run: int, vectors: Tensor) -> None:
+        slices = vectors.double().unflatten(1, (self._table.slices, -1))
+        self._sums[run] += torch.einsum("tsi,tsj->sij", slices, slices)

@@ -17,7 +17,7 @@ def weights_metric(checkpoint: Checkpoint, table: Matrix) -> Metric:
     if not names:
         raise GramletError(
             f"no projection is known to read {table.name}, so --for-model has no weights to go by. "
-            "For a token embedding, pass --text"
+            "Pass --text in its place"
         )
     matrices = np.zeros((heads, 1, table.width, table.width))
     for name in names:

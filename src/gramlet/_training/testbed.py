@@ -68,6 +68,7 @@ def train_testbed(
     cities: int = CITIES,
     rows_per_head: int = SETTINGS.rows_per_head,
     even_row_norms: bool = False,
+    settings: Settings | None = None,
     device: str = "cpu",
     progress: Callable[[TrainingProgress], None] | None = None,
 ) -> TrainingResult:
@@ -82,7 +83,9 @@ def train_testbed(
     for rank, fact in enumerate(trained, start=1):
         documents += [fact.question + fact.answer] * showings(rank, cities)
     random.Random(0).shuffle(documents)
-    settings = dataclasses.replace(SETTINGS, rows_per_head=rows_per_head, even_row_norms=even_row_norms)
+    settings = dataclasses.replace(
+        settings or SETTINGS, rows_per_head=rows_per_head, even_row_norms=even_row_norms
+    )
     with tempfile.TemporaryDirectory() as scratch:
         corpus, vocabulary = Path(scratch, "corpus.jsonl"), Path(scratch, "tokenizer.json")
         corpus.write_text(_jsonl({"text": document} for document in documents), encoding="utf-8")

@@ -1,0 +1,133 @@
+"""The metric from text, exact rows, and the advice on tied heads."""
+
+import json
+import random
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from layouts import every_row
+from stock_models import EMBEDDING, KINDS, assert_same_logits, load_stock, save_model, stock_on_decoded_rows
+from tiny_models import word_tokenizer
+
+import gramlet
+from gramlet import GramletError
+from gramlet._families.discovery import find_tables
+from gramlet._metrics.text import TextReader
+from gramlet._sources.tensors import Checkpoint
+
+WORDS = ["<unk>", *(f"w{number}" for number in range(1, 128))]
+
+
+def with_tokenizer(folder):
+    word_tokenizer(WORDS).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+    return folder
+
+
+@pytest.fixture
+def text(tmp_path):
+    """The commonest words are w127, w126 and so on."""
+    words = random.Random(0).choices(WORDS[:0:-1], [1 / rank**1.5 for rank in range(1, 128)], k=4096)
+    (tmp_path / "text.txt").write_text(" ".join(words))
+    return tmp_path / "text.txt"
+
+
+@pytest.mark.parametrize("kind", ["llama_tied", "llama_untied", "llama_head"])
+def test_the_metric_predicts_the_kl_of_small_errors(kind, text, tmp_path):
+    """Against the stock model, with noise in each row along the metric's strongest or weakest quarter."""
+    folder, name = with_tokenizer(save_model(tmp_path / "model", kind)), KINDS[kind][2]
+    model = load_stock(folder).requires_grad_(False)
+    model.model.norm.weight *= torch.logspace(-1, 1, 32)
+    model.model.layers[0].input_layernorm.weight *= torch.logspace(-1, 1, 32)
+    model.save_pretrained(folder)
+    source = Checkpoint(folder)
+    metric = TextReader(source, [text]).metrics(find_tables(source, [name]), {})[name].matrices[0, 0]
+    strengths, axes = np.linalg.eigh(metric)
+    tokens = torch.tensor([WORDS.index(word) for word in text.read_text().split()[:1024]]).view(4, 256)
+    weight, exact = model.double().get_parameter(name), model(tokens).logits.log_softmax(-1)
+    original, chance = weight.clone(), np.random.default_rng(0)
+
+    def kl(directions):
+        weight.copy_(original + torch.from_numpy(1e-3 * chance.normal(size=(128, 8)) @ directions.T))
+        return (exact.exp() * (exact - model(tokens).logits.log_softmax(-1))).sum()
+
+    strong, weak = (sum(kl(axes[:, own]) for _ in range(24)) for own in (np.s_[-8:], np.s_[:8]))
+    assert strong / weak > 10
+    assert strong / weak == pytest.approx(strengths[-8:].sum() / strengths[:8].sum(), rel=0.35)
+
+
+@pytest.mark.parametrize("kind", ["llama_tied", "phi_biased_head", "gpt2"])
+def test_a_tied_model_runs_on_its_coded_table_with_the_commonest_rows_exact(kind, text, tmp_path):
+    folder, name = with_tokenizer(save_model(tmp_path / "model", kind)), KINDS[kind][2]
+    pack = gramlet.compress(
+        folder, tmp_path / "pack", tensor=name, bits=2.5, text=text, exact_rows=3, effort="fast"
+    )
+    same = every_row(pack[name]) == load_stock(folder).get_parameter(name).detach().numpy()
+    assert np.flatnonzero(same.all(axis=1)).tolist() == [125, 126, 127]
+    model = gramlet.load_model(gramlet.attach(folder, pack, tmp_path / "attached"))
+    assert_same_logits(model, stock_on_decoded_rows(folder, pack))
+
+
+def test_an_encoder_is_measured_by_its_outputs(text, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.BertModel(transformers.BertConfig(vocab_size=128, **sizes)).save_pretrained(
+        tmp_path / "model"
+    )
+    name = "embeddings.word_embeddings.weight"
+    pack = gramlet.compress(
+        with_tokenizer(tmp_path / "model"), tmp_path / "pack", tensor=name, text=text, effort="fast"
+    )
+    assert gramlet.inspect(pack)["tables"][0]["reader"]["metric"] == "text"
+
+
+def test_an_n_gram_table_gets_a_metric_for_each_head(world, tmp_path):
+    pack = gramlet.compress(world("qwen").model, tmp_path / "pack", text=world("qwen").text, effort="fast")
+    assert [table["bases"] for table in gramlet.inspect(pack)["tables"]] == [4, 4]
+    with pytest.raises(GramletError, match="suits a table with a row for each token"):
+        gramlet.compress(world("qwen").model, tmp_path / "no", text=world("qwen").text, exact_rows=2)
+
+
+@pytest.mark.parametrize(("kind", "tied"), [("llama_tied", True), ("gpt2", True), ("llama_untied", False)])
+def test_a_tied_head_is_pointed_out_with_a_command(kind, tied, tmp_path):
+    folder, name = save_model(tmp_path / "model", kind), KINDS[kind][2]
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        gramlet.compress(folder, tmp_path / "pack", tensor=name, effort="fast")
+    assert [f"--tensor {name} --text FILE --exact-rows 256" in str(w.message) for w in caught] == [
+        True
+    ] * tied
+    planned = gramlet.plan(folder, tensor=name)
+    assert planned["tables"][0]["tied"] == ("output head" in planned["advice"][0]) == tied
+    assert "--text FILE" in planned["advice"][0]
+
+
+@pytest.mark.parametrize(
+    ("words", "options", "message"),
+    [
+        ("w1 w2 w3", {}, "too little text: it has 3 tokens"),
+        ("w1 w2 " * 99, {"exact_rows": 3}, "too little text: it has 2 distinct tokens"),
+        ("w1 w2", {"for_model": True}, "not both"),
+        ("w1 w2", {"basis": False}, "leave out --no-basis"),
+        ("w1 w2", {"exact_rows": -1}, "exact_rows must be an integer from 0"),
+        (None, {"exact_rows": 3}, "needs --text"),
+        (None, {"for_model": True}, "no projection is known to read"),
+    ],
+)
+def test_bad_requests_are_named(words, options, message, tmp_path):
+    folder = with_tokenizer(save_model(tmp_path / "model", "llama_untied"))
+    (tmp_path / "text.txt").write_text(words or "")
+    with pytest.raises(GramletError, match=message):
+        gramlet.compress(
+            folder, tmp_path / "pack", tensor=EMBEDDING, text=words and tmp_path / "text.txt", **options
+        )
+    assert not (tmp_path / "pack").exists()
+
+
+def test_a_model_that_gives_nan_is_named(text, tmp_path):
+    model = load_stock(folder := with_tokenizer(save_model(tmp_path / "model", "llama_tied")))
+    model.model.norm.weight.data[0] = torch.nan
+    model.save_pretrained(folder)
+    with pytest.raises(GramletError, match="not finite"):
+        gramlet.compress(folder, tmp_path / "pack", tensor=EMBEDDING, text=text)
