@@ -74,6 +74,14 @@ def test_a_ladder_is_read_to_the_chosen_level(load, toys, tmp_path, level):
     np.testing.assert_array_equal(logits(load(toy.attached, level=level)), logits(load(reference)))
 
 
+def test_a_pack_with_a_basis_is_served(load, toys, tmp_path):
+    model = toys("gemma").model
+    pack = gramlet.compress(model, tmp_path / "pack", bits=2.5, basis=True)
+    attached = gramlet.attach(model, pack, tmp_path / "attached")
+    reference = models.on_decoded_rows(model, pack, tmp_path / "reference.gguf")
+    np.testing.assert_array_equal(logits(load(attached)), logits(load(reference)))
+
+
 def test_a_pack_of_the_fp8_checkpoint_serves_its_conversion_without_the_scale(
     load, source_build, toys, tmp_path
 ):
