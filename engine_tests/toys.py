@@ -175,8 +175,9 @@ def write_all(root):
     for toy in TOYS.values():
         _write_original(toy)
         for kind, options in {"cp": {"bits": 2}, "ladder": {"ladder": LEVELS}}.items():
-            gramlet.compress(toy.folder("original"), toy.folder(f"{kind}-pack"), effort="fast", **options)
-            gramlet.attach(toy.folder("original"), toy.folder(f"{kind}-pack"), toy.folder(kind))
+            pack = toy.folder(f"{kind}-pack")
+            gramlet.compress(toy.folder("original"), pack, effort="fast", basis=False, **options)
+            gramlet.attach(toy.folder("original"), pack, toy.folder(kind))
         _write_fp8_release(toy)
         gramlet.attach(toy.folder("fp8-original"), toy.folder("ladder-pack"), toy.folder("fp8"))
         _calibrate(toy)

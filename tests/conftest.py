@@ -69,12 +69,13 @@ def device(monkeypatch):
 
 
 @pytest.fixture
-def ladder(tmp_path, rng, small_parts):
-    """600 x 64 on disk: centred, with a zero row, in several parts."""
+def ladder(request, tmp_path, rng, small_parts):
+    """600 x 64 on disk: centred, with a zero row, in several parts. The parameter "basis" gives it one."""
     rows = rng.normal(1, 1, (600, 64))
     rows[7] = 0
     np.save(tmp_path / "t.npy", rows)
-    return gramlet.compress(tmp_path / "t.npy", tmp_path / "pack", ladder=4, effort="fast")["t"]
+    basis = getattr(request, "param", None) == "basis"
+    return gramlet.compress(tmp_path / "t.npy", tmp_path / "pack", ladder=4, effort="fast", basis=basis)["t"]
 
 
 @pytest.fixture(scope="session")

@@ -25,6 +25,7 @@ from gramlet._pack.placement import resolve
 SECTIONS = {
     "device": lookups.from_device,
     "pinned": lookups.from_pinned,
+    "basis": lookups.with_basis,
     "full": lookups.at_full_size,
     "layer": layer.with_gaterq,
 }

@@ -1,6 +1,7 @@
 """Lookups alone, of random rows into BF16."""
 
 from collections.abc import Iterator
+from functools import partial
 from unittest.mock import patch
 
 import torch
@@ -12,7 +13,6 @@ from benchmarks.kernels.timing import Timing, on_device, on_host
 from gramlet._kernels import gpu
 
 MOVED_BYTES = 66 + 2 * WIDTH  # for a row: its 2-bit record in, and BF16 out
-HEADS = 24
 
 
 def from_device(sizes: Sizes) -> Iterator[Figure]:
@@ -30,7 +30,7 @@ def from_device(sizes: Sizes) -> Iterator[Figure]:
     detail = f"{moved:,.0f} of {copied:,.0f} GB/s"
     yield Figure(f"device, {tokens:,} tokens: share of a copy", moved / copied, at_least=0.5, detail=detail)
 
-    centred = _time(RandomTable(sizes.rows, "cuda", runs=HEADS), tokens, sizes)
+    centred = _time(RandomTable(sizes.rows, "cuda", runs=sizes.heads), tokens, sizes)
     yield Figure(
         "device, a mean for each head: time / none", centred.microseconds / ours, detail=str(centred)
     )
@@ -46,6 +46,36 @@ def from_pinned(sizes: Sizes) -> Iterator[Figure]:
         target = 2 if tokens == sizes.tokens[-1] else None
         yield Figure(
             f"pinned, {tokens:,} tokens: FP8 time / CP", theirs / ours, at_least=target, detail=detail
+        )
+
+
+def with_basis(sizes: Sizes) -> Iterator[Figure]:
+    """2 bits with a basis for each head, in GPU memory, against a plain lookup and torch's product."""
+    table = RandomTable(sizes.rows, "cuda", runs=sizes.heads, basis=True)
+    plain, head_rows = RandomTable(sizes.rows, "cuda"), sizes.rows // sizes.heads
+    matrices = torch.randn(sizes.heads, WIDTH, WIDTH, dtype=torch.bfloat16, device=table.device)
+    starts = torch.arange(sizes.heads, device=table.device) * sizes.rows // sizes.heads
+
+    for tokens in sizes.tokens:
+        shape = sizes.calls, tokens * sizes.rows_per_token // sizes.heads, sizes.heads
+        batches = torch.randint(head_rows, shape, device=table.device) + starts
+        out = torch.empty(*shape[1:], WIDTH, dtype=torch.bfloat16, device=table.device)
+        lookup = partial(table.lookup, out=out)
+        time = partial(on_device, batches=batches, rows=head_rows, starts=starts)
+
+        expected, sweep = lookup(batches[0]).clone(), {}
+        for tile in sizes.tiles:
+            with patch.multiple(gpu, SMALL_TILE=tile, LARGE_TILE=tile):
+                torch.testing.assert_close(lookup(batches[0], out=out.zero_()), expected, atol=0, rtol=0)
+                sweep[tile] = time(lookup)
+        ours = time(lookup)
+        theirs = time(lambda ids, out=out: plain.lookup(ids, out).transpose(0, 1) @ matrices)
+        best = min(sweep, key=sweep.get)
+        yield Figure(
+            f"basis, {tokens:,} tokens: time / plain and a product",
+            ours.microseconds / theirs.microseconds,
+            at_most=1,
+            detail=f"basis {ours}, plain and a BF16 product {theirs}; at Tile{tuple(best)} {sweep[best]}",
         )
 
 

@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from gramlet._kernels.gpu import Launch
+from gramlet._kernels.gpu import Launch, Tile
 
 
 @dataclass(frozen=True)
@@ -16,8 +16,18 @@ class Sizes:
     launches: tuple[Launch, ...] = tuple(
         Launch(groups, warps) for groups in (1, 2, 4, 8) for warps in (2, 4, 8)
     )
+    heads: int = 24  # of one table
+    tiles: tuple[Tile, ...] = (Tile(32, 64, 4), Tile(32, 128, 4), Tile(32, 256, 4), Tile(64, 256, 8))
 
 
 REHEARSAL = Sizes(
-    rows=99, full_rows=999, tokens=(1, 4), rows_per_token=6, hidden=8, calls=1, launches=(Launch(8, 4),)
+    rows=99,
+    full_rows=999,
+    tokens=(1, 4),
+    rows_per_token=6,
+    hidden=8,
+    calls=1,
+    launches=(Launch(8, 4),),
+    heads=2,
+    tiles=(Tile(16, 256, 4),),
 )

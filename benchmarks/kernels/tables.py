@@ -17,6 +17,7 @@ from torch import Tensor
 
 import gramlet
 from gramlet._codecs import trellis
+from gramlet._codecs.basis import MAX_ENTRY, Basis, decode
 from gramlet._codecs.coding import Coding
 from gramlet._codecs.program import CENTRED, Means
 from gramlet._kernels import gpu, pinned
@@ -26,6 +27,7 @@ from gramlet._pack.placement import resolve
 
 WIDTH, SCALE_BLOCK = 256, 32  # DeepSeek's
 FILL_ROWS = 2**21
+DEVIATIONS = np.geomspace(3, 1 / 3, WIDTH)  # of the coordinates under a basis: they get from 1 to 3 bits
 
 
 def fill(records: Tensor, device: torch.device, finish) -> Tensor:
@@ -42,10 +44,21 @@ def sample_ids(rows: int) -> Tensor:
 class RandomTable(gramlet.Table):
     """Any bits are a record, so nothing is encoded but a few rows, which give the program and its errors."""
 
-    def __init__(self, rows: int, placement: str, deeper: str | None = None, runs: int = 0, **format: int):
+    def __init__(
+        self,
+        rows: int,
+        placement: str,
+        deeper: str | None = None,
+        runs: int = 0,
+        basis: bool = False,
+        **format: int,
+    ):
+        """Each of the `runs` has a mean of its own, and with a `basis` a matrix."""
         with tempfile.TemporaryDirectory() as folder:
-            np.save(Path(folder, "t.npy"), np.random.default_rng(0).normal(size=(256, WIDTH)))
-            entry = gramlet.compress(Path(folder, "t.npy"), Path(folder, "pack"), **format)["t"]._entry
+            sample = np.random.default_rng(0).normal(size=(8 * WIDTH if basis else 256, WIDTH))
+            np.save(Path(folder, "t.npy"), sample * DEVIATIONS if basis else sample)
+            pack = gramlet.compress(Path(folder, "t.npy"), Path(folder, "pack"), basis=basis, **format)
+            entry = pack["t"]._entry
         origin = replace(entry.origin, tensors=(replace(entry.origin.tensors[0], rows=rows),))
         self.entry = replace(entry, rows=rows, part_rows=MAX_ROWS, origin=origin)
         placements, device = resolve(placement, deeper)
@@ -60,10 +73,7 @@ class RandomReader(device_reader.DeviceReader):
 
     def _place(self, served: range, shard: bool) -> gpu.Gatherer:
         self.entry, self.rows = self._entry, self._entry.rows
-        program, means = self.entry.program, Means.zero(WIDTH)
-        if self._runs:
-            starts = tuple(run * self.rows // self._runs for run in range(self._runs))
-            means = Means(starts, np.random.default_rng(0).normal(size=(self._runs, WIDTH)).astype("f4"))
+        coding = self._random_coding()
 
         def set_gains(records: Tensor) -> Tensor:
             high_bytes = records.unflatten(1, (-1, self.entry.row_bytes(0)))[..., -1]
@@ -72,16 +82,34 @@ class RandomReader(device_reader.DeviceReader):
 
         tiers = [self._allocate(tier, self.rows) for tier in range(len(self.entry.tiers))]
         tiers = [fill(tier, self.device, set_gains) for tier in tiers]
-        kernel = gpu.Gatherer(Coding(program, None, means), tiers, served, False, self.device)
+        kernel = gpu.Gatherer(coding, tiers, served, False, self.device)
 
         ids = sample_ids(self.rows)
         rows = torch.empty(len(ids), WIDTH, device=self.device)
         kernel.lookup(rows, ids.to(self.device), None, self.levels, False)
         records = np.hstack([tier[ids].cpu().numpy() for tier in tiers])
-        np.testing.assert_array_equal(
-            rows.cpu().numpy(), trellis.decode(program, records, means.of(ids.numpy()))
-        )
+        expected = reference_rows(coding.of_rows(ids.numpy()), records)
+        np.testing.assert_array_equal(rows.cpu().numpy(), expected)
         return kernel
+
+    def _random_coding(self) -> Coding:
+        rng, runs = np.random.default_rng(0), max(self._runs, 1)
+        starts = tuple(run * self.rows // runs for run in range(runs))
+        means = Means(starts, rng.normal(size=(runs, WIDTH)).astype("f4") * bool(self._runs))
+        if not self.entry.basis:
+            return Coding(self.entry.program, None, means)
+        allocation = self.entry.basis.allocation
+        entries = rng.integers(-MAX_ENTRY, MAX_ENTRY + 1, (runs, 1, WIDTH, WIDTH), np.int8)
+        scales = rng.normal(0, 2**-10, (runs, 1, len(allocation.edges) - 1, WIDTH)).astype("f4")
+        return Coding(Basis(allocation, starts, entries, scales), None, means)
+
+
+def reference_rows(coding: Coding, records: np.ndarray) -> np.ndarray:
+    ids = np.arange(len(records))
+    if not isinstance(coding.code, Basis):
+        return trellis.decode(coding.code, records, coding.means.of(ids))
+    runs, means = np.searchsorted(coding.code.starts, ids, side="right") - 1, coding.means.of(ids)
+    return np.vstack([decode(coding.code, runs[at], records[[at]], means[[at]]) for at in ids])
 
 
 class Fp8Table:

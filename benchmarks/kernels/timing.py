@@ -19,10 +19,13 @@ class Timing(NamedTuple):
         return f"{self.microseconds:,.1f} us ±{self.spread / 2:.0%}"
 
 
-def on_device(call: Callable[[Tensor], object], batches: Tensor, rows: int) -> Timing:
+def on_device(
+    call: Callable[[Tensor], object], batches: Tensor, rows: int, starts: Tensor | int = 0
+) -> Timing:
     """Replays one graph that makes a call for each of `batches`, as an engine would.
 
-    Every replay reads new ids below `rows`, so that records come from memory and not from a cache.
+    Every replay reads new ids, so that records come from memory and not from a cache. They lie among `rows`
+    from `starts` on, which may give each head its own.
     """
     call(batches[0])  # compiles
     if not batches.is_cuda:  # a rehearsal
@@ -33,7 +36,7 @@ def on_device(call: Callable[[Tensor], object], batches: Tensor, rows: int) -> T
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(1 + REPLAYS)]
     torch.cuda._sleep(10**7)  # cycles. The host queues every replay meanwhile, so none waits for it
     for start, stop in events:
-        batches.random_(rows)
+        batches.random_(rows).add_(starts)
         start.record()
         graph.replay()
         stop.record()

@@ -1,7 +1,8 @@
-"""The kernel as machine code for Ampere, Hopper and Blackwell, with no GPU needed."""
+"""The kernels as machine code for Ampere, Hopper and Blackwell, with no GPU needed."""
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -23,8 +24,12 @@ def test_every_architecture_compiles_to_wide_stores_without_spills_or_fp8(tmp_pa
     assert {name.split(":")[0] for name in kernels} == {"80", "90", "120"}
     for name, kernel in kernels.items():
         assert (kernel["spilled_bytes"], kernel["fp8"]) == (0, False), name
-        assert kernel["registers"] <= 64, name  # at least 32 warps on a multiprocessor
         if "ragged" not in name:
             assert [access for access in kernel["ptx"] if access.startswith("st.")] == ["st.global.v4.b32"]
-            assert kernel["shared_bytes"] == 256, name  # the alphabet: no rows pass between threads
+        if "basis" in name:
+            assert any(re.match(r"mma.*s32\.s8\.s8", operation) for operation in kernel["ptx"]), name
+            assert not kernel["fused"], name
+        else:
+            assert kernel["registers"] <= 64, name  # at least 32 warps on a multiprocessor
+            assert "ragged" in name or kernel["shared_bytes"] == 256, name  # no rows pass between threads
     assert kernels["90:cp2"]["ptx"]["ld.global.b16"] == 4 * 3  # for each group, two loads of code and a gain

@@ -23,10 +23,11 @@ TOKENS = random_tokens(2, 6)
 
 @pytest.fixture(scope="session")
 def calibrated(tmp_path_factory):
-    """`calibrated(kind)`: a random model's folder and its calibrated ladder."""
+    """`calibrated(kind)`: a random model's folder and its calibrated ladder, with a basis for KIND-basis."""
 
     @functools.cache
-    def make(kind):
+    def make(name):
+        kind, _, basis = name.partition("-")
         folder = tmp_path_factory.mktemp(kind)
         (model := folder / "model").mkdir()
         if kind == "qwen_exp":
@@ -36,7 +37,7 @@ def calibrated(tmp_path_factory):
             (model / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
         else:
             save_decoder(tiny_decoder(kind, dataclasses.replace(TINY, row_width=64, max_order=3)), model)
-        ladder = gramlet.compress(model, folder / "ladder", ladder=4, effort="fast").path
+        ladder = gramlet.compress(model, folder / "ladder", ladder=4, effort="fast", basis=bool(basis)).path
         (folder / "text.txt").write_text(" ".join(random.Random(0).choices(WORDS[2:], k=1000)))
         gramlet.calibrate(model, ladder, text=folder / "text.txt", context=16)
         return model, ladder
@@ -53,6 +54,7 @@ def calibrated(tmp_path_factory):
         ("qwen", {"bits_read": 1.5, "dtype": "bfloat16"}),
         ("longcat", {"bits_read": 1.5, "policy": "frequency"}),
         ("qwen_exp", {"bits_read": 1.5}),
+        ("engram-basis", {"bits_read": 1.5}),
     ],
 )
 @torch.no_grad()

@@ -15,6 +15,7 @@ pytestmark = [
 ]
 
 
+@pytest.mark.parametrize("ladder", ["plain", "basis"], indirect=True)
 @pytest.mark.parametrize("placement", ["cuda", "pinned"])
 def test_graphs_of_one_pool_alternate_with_eager_calls(placement, ladder, device, rng):
     table, pool, captured = ladder.to(placement), torch.cuda.graph_pool_handle(), []

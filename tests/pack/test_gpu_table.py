@@ -10,9 +10,19 @@ from gramlet import GramletError
 pytestmark = pytest.mark.usefixtures("device")
 
 IDS = torch.arange(600)
+both_kernels = pytest.mark.parametrize("ladder", ["plain", "basis"], indirect=True)
 
 
-@pytest.mark.parametrize(("placement", "deeper"), [("cuda", None), ("cuda:0", "pinned"), ("pinned", None)])
+@pytest.mark.parametrize(
+    ("placement", "deeper", "ladder"),
+    [
+        ("cuda", None, "plain"),
+        ("cuda:0", "pinned", "plain"),
+        ("pinned", None, "plain"),
+        ("pinned", "cuda", "basis"),
+    ],
+    indirect=["ladder"],
+)
 def test_rows_and_counters_are_the_cpus(placement, deeper, ladder, device, rng):
     table = ladder.to(placement, deeper=deeper)
     assert (table.placement, table.device) == (placement, device)
@@ -47,6 +57,7 @@ def test_numpy_in_numpy_out(ladder):
     )
 
 
+@both_kernels
 def test_what_is_out_of_range_gives_nan(ladder, device):
     table = ladder.to("cuda")
     ids = torch.tensor([3, -1, 600, 2**32 + 3, -(2**63), 2**63 - 1, 3, 3, 3], device=device)
@@ -58,6 +69,7 @@ def test_what_is_out_of_range_gives_nan(ladder, device):
     assert table.counters()["lookups"] == 1
 
 
+@both_kernels
 @pytest.mark.parametrize("cuts", [(0, 301, 600), (0, 64, 64, 257, 600)])
 def test_shards_give_exact_zeros_and_sum_to_the_table(cuts, ladder, device):
     ids = torch.tensor([-1, 0, 7, 63, 64, 256, 257, 300, 301, 599, 600, 2**32])
@@ -71,6 +83,7 @@ def test_shards_give_exact_zeros_and_sum_to_the_table(cuts, ladder, device):
     assert torch.equal(total[1:-2], ladder.lookup(ids[1:-2]))
 
 
+@both_kernels
 def test_refining_touches_only_the_rows_that_go_deeper(ladder, device, rng):
     table, ids, levels = (
         ladder.to("cuda", deeper="pinned"),
@@ -106,6 +119,7 @@ def test_bad_arguments_are_named(ladder, device):
             table.lookup(**{"ids": ids} | arguments)
 
 
+@both_kernels
 def test_a_lookup_compiles_to_one_graph_for_every_batch_size(ladder, device):
     table, backend = ladder.to("cuda", deeper="pinned"), "inductor" if device.type == "cuda" else "aot_eager"
 

@@ -1,4 +1,4 @@
-"""The Triton kernel: gather records by row id and decode them, in one launch.
+"""The plain Triton kernel: gather records by row id and decode them, in one launch.
 
 A thread takes a *group* of 8 neighbouring values of one row. Their windows overlap, so it reads a few bytes
 and writes 16. The threads of a warp read one record side by side, and the hardware makes that one request for
@@ -20,8 +20,9 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # A table's directory is an int64 array. It names the records by address, so they may lie in host memory.
 FIRST_TIER, DEEPER_TIER, COUNTS = map(tl.constexpr, range(3))  # addresses
 BEGIN, END, FOREIGN_GAIN = map(tl.constexpr, range(3, 6))  # the ids served, and the gain of any other
-WEIGHTS = tl.constexpr(6)
-STARTS = tl.constexpr(WEIGHTS + program.MAX_LEVELS)  # the first row of each run of means
+WEIGHTS = tl.constexpr(6)  # of a plain ladder's levels
+# The first row of each run of means; then the ids of the exact rows; then, in a basis, each run's matrices.
+STARTS = tl.constexpr(WEIGHTS + program.MAX_LEVELS)
 
 # Counts are kept in slots a cache line apart, so that rows seldom wait for each other's atomics.
 COUNT_SLOTS, SLOT_WORDS = tl.constexpr(256), tl.constexpr(16)
@@ -36,7 +37,7 @@ NAN_GAIN = tl.constexpr(0x7FC0)  # bfloat16
     do_not_specialize_on_alignment=["ids", "levels", "columns", "line_stride", "column_stride"],
 )
 def gather_rows(
-    out,  # [count, WIDTH]
+    out,  # [count, SLICES, WIDTH]
     ids,  # [count / columns, columns], with the two strides
     levels,  # [count], or None to read LEVELS of every row
     count,
@@ -45,64 +46,59 @@ def gather_rows(
     column_stride,
     directory,
     alphabet,  # float32 [64]
-    means,  # float32 [RUNS, WIDTH]
-    WIDTH: tl.constexpr,
+    means,  # float32 [RUNS, SLICES, WIDTH]
+    exact,  # [EXACT_ROWS, SLICES, WIDTH], or None
+    WIDTH: tl.constexpr,  # of a slice
+    SLICES: tl.constexpr,
+    STORED_LEVELS: tl.constexpr,
+    RUNS: tl.constexpr,
+    EXACT_ROWS: tl.constexpr,
     BITS: tl.constexpr,
     WINDOW_BITS: tl.constexpr,
     MULTIPLIER: tl.constexpr,
     INCREMENT: tl.constexpr,
-    STORED_LEVELS: tl.constexpr,
-    RUNS: tl.constexpr,
     LEVELS: tl.constexpr,
     REFINING: tl.constexpr,  # `out` holds level 1, and only the rows that go deeper are touched
     BLOCK: tl.constexpr,  # groups in a program
 ):
     GROUPS: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
+    ROW_GROUPS: tl.constexpr = SLICES * GROUPS
     CODE_BYTES: tl.constexpr = (BITS * WIDTH + 7) // 8
     RECORD_BYTES: tl.constexpr = CODE_BYTES + GAIN_BYTES
+    LEVEL_BYTES: tl.constexpr = SLICES * RECORD_BYTES
 
     points = tl.load(alphabet + tl.arange(0, LABELS))
 
     # Everything up to the decoding is [BLOCK, 1]: one entry for each group.
     start = tl.program_id(0).to(tl.uint64) * BLOCK
-    place = (start % GROUPS).to(tl.uint32) + tl.arange(0, BLOCK)[:, None].to(tl.uint32)
-    at, group = (start // GROUPS).to(tl.uint32) + place // GROUPS, place % GROUPS
-    wanted, line_length = at < count, tl.cast(columns, tl.uint32)
-    line, in_line = (at // line_length).to(tl.int64), (at % line_length).to(tl.int64)
-    row = tl.load(ids + line * line_stride + in_line * column_stride, wanted, other=-1).to(tl.int64)
-
-    begin = tl.load(directory + BEGIN)
-    held = row - begin
-    reading = held.to(tl.uint64) < (tl.load(directory + END) - begin).to(tl.uint64)
-    unread_word = tl.load(directory + FOREIGN_GAIN).to(tl.uint32)
-    if levels is None:
-        level = tl.full((BLOCK, 1), LEVELS, tl.int32)
-    else:
-        asked = tl.load(levels + at.to(tl.int64), wanted, other=1)
-        possible = (asked >= 1) & (asked <= LEVELS)
-        reading, level = reading & possible, tl.where(possible, asked, 0).to(tl.int32)
-        unread_word = tl.where(possible, unread_word, NAN_GAIN)
-    if REFINING:
-        reading, wanted = reading & (level > 1), wanted & (level != 1)
+    place = (start % ROW_GROUPS).to(tl.uint32) + tl.arange(0, BLOCK)[:, None].to(tl.uint32)
+    at, in_row = (start // ROW_GROUPS).to(tl.uint32) + place // ROW_GROUPS, place % ROW_GROUPS
+    part, group = 0, in_row  # the slice, and the group within it
+    if SLICES > 1:
+        part, group = (in_row // GROUPS).to(tl.int32), in_row % GROUPS
+    row, held, level, wanted, reading, unread_word = read_request(
+        at, ids, levels, count, columns, line_stride, column_stride, directory, LEVELS, REFINING
+    )
 
     # Ask for every byte before using any, so that a row waits for memory once.
-    first = tl.load(directory + FIRST_TIER) + held * RECORD_BYTES
-    deeper = tl.load(directory + DEEPER_TIER) + held * ((STORED_LEVELS - 1) * RECORD_BYTES)
+    first, deeper = find_records(directory, held, part * RECORD_BYTES, LEVEL_BYTES, STORED_LEVELS)
     spans = (_span(first, group, reading, WIDTH, BITS, WINDOW_BITS),)
     for depth in tl.static_range(1, LEVELS):
-        record = deeper + (depth - 1) * RECORD_BYTES
+        record = deeper + (depth - 1) * LEVEL_BYTES
         spans += (_span(record, group, reading & (level > depth), WIDTH, BITS, WINDOW_BITS),)
     # No load is moved above an atomic. So the gain follows the code, whose request usually covers it.
-    _count(directory, at, reading & (group == 0), level, LEVELS, REFINING)
-    last = tl.where(level > 1, deeper + (level - 2) * RECORD_BYTES, first)
-    word = tl.where(reading, _word(last, reading, CODE_BYTES), unread_word)
+    count_reads(directory, at, reading & (in_row == 0), level, LEVELS, REFINING)
+    last = tl.where(level > 1, deeper + (level - 2) * LEVEL_BYTES, first)
+    word = tl.where(reading, read_word(last, reading, CODE_BYTES), unread_word)
 
     column = group.to(tl.int32) * GROUP + tl.arange(0, GROUP)[None, :]
     if GROUPS * GROUP > WIDTH:
         wanted &= column < WIDTH
+    column += part * WIDTH
     mean = 0.0  # adding it also turns the -0 of an unread row into +0
     if RUNS > 0:
-        centre = tl.load(means + _run(directory, row, RUNS) * WIDTH + column, wanted & reading)
+        run = find_run(directory + STARTS, row, RUNS)
+        centre = tl.load(means + run * (SLICES * WIDTH) + column, wanted & reading)
         mean = tl.where(word >= CENTRED, centre, 0.0)
 
     # Sums of whole numbers below 2^16, and their product with a bfloat16, are exact in float32.
@@ -112,9 +108,55 @@ def gather_rows(
         for depth in tl.static_range(1, LEVELS):
             weight = tl.where(level > depth, _weight(directory, depth), 0.0)
             code += weight * _points(spans[depth], points, BITS, WINDOW_BITS, MULTIPLIER, INCREMENT)
-    gain = ((word & (CENTRED - 1)) << 16).to(tl.float32, bitcast=True)
-    values = _rounded(gain * code + mean, out.dtype.element_ty)
-    tl.store(out + at.to(tl.int64) * WIDTH + column, values, wanted)
+    values = gain_of(word) * code + mean
+    values = with_exact_rows(
+        values, exact, directory + STARTS + RUNS, row, column, wanted & reading, SLICES * WIDTH, EXACT_ROWS
+    )
+    values = rounded(values, out.dtype.element_ty)
+    tl.store(out + at.to(tl.int64) * (SLICES * WIDTH) + column, values, wanted)
+
+
+@triton.jit
+def read_request(
+    at,
+    ids,
+    levels,
+    count,
+    columns,
+    line_stride,
+    column_stride,
+    directory,
+    LEVELS: tl.constexpr,
+    REFINING: tl.constexpr,
+):
+    """For each place `at` in the output: its id, and that less the first one held; its level; whether it is
+    written, and whether from a record; and the word that stands in for the gain if not.
+    """
+    wanted, line_length = at < count, tl.cast(columns, tl.uint32)
+    line, in_line = (at // line_length).to(tl.int64), (at % line_length).to(tl.int64)
+    row = tl.load(ids + line * line_stride + in_line * column_stride, wanted, other=-1).to(tl.int64)
+
+    begin = tl.load(directory + BEGIN)
+    held = row - begin
+    reading = held.to(tl.uint64) < (tl.load(directory + END) - begin).to(tl.uint64)
+    unread_word = tl.load(directory + FOREIGN_GAIN).to(tl.uint32)
+    if levels is None:
+        level = tl.full(at.shape, LEVELS, tl.int32)
+    else:
+        asked = tl.load(levels + at.to(tl.int64), wanted, other=1)
+        possible = (asked >= 1) & (asked <= LEVELS)
+        reading, level = reading & possible, tl.where(possible, asked, 0).to(tl.int32)
+        unread_word = tl.where(possible, unread_word, NAN_GAIN)
+    if REFINING:
+        reading, wanted = reading & (level > 1), wanted & (level != 1)
+    return row, held, level, wanted, reading, unread_word
+
+
+@triton.jit
+def find_records(directory, held, offset, LEVEL_BYTES: tl.constexpr, STORED_LEVELS: tl.constexpr):
+    """The addresses of a slice's first record and of its second. Deeper ones are LEVEL_BYTES apart."""
+    first = tl.load(directory + FIRST_TIER) + held * LEVEL_BYTES + offset
+    return first, tl.load(directory + DEEPER_TIER) + held * ((STORED_LEVELS - 1) * LEVEL_BYTES) + offset
 
 
 @triton.jit
@@ -138,7 +180,7 @@ def _span(record, group, reading, WIDTH: tl.constexpr, BITS: tl.constexpr, WINDO
 
 
 @triton.jit
-def _word(record, reading, CODE_BYTES: tl.constexpr):
+def read_word(record, reading, CODE_BYTES: tl.constexpr):
     """The 16 bits after a record's code: its gain, and whether it is centred."""
     if CODE_BYTES % 2 == 0:
         word = tl.load((record + CODE_BYTES).to(tl.pointer_type(tl.uint16)), reading).to(tl.uint32)
@@ -146,6 +188,11 @@ def _word(record, reading, CODE_BYTES: tl.constexpr):
         low = (record + CODE_BYTES).to(tl.pointer_type(tl.uint8))
         word = tl.load(low, reading).to(tl.uint32) | tl.load(low + 1, reading).to(tl.uint32) << 8
     return word
+
+
+@triton.jit
+def gain_of(word):
+    return ((word & (CENTRED - 1)) << 16).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -165,6 +212,11 @@ def _points(
     offset = first_bit % 16
     windows = (span >> (first_bit - offset)).to(tl.uint32) & ((1 << WINDOW_BITS) - 1) << offset
     labels = (windows * (MULTIPLIER << (16 - offset)) + (INCREMENT << 16)) >> (32 - LABEL_BITS)
+    return look_up(points, labels)
+
+
+@triton.jit
+def look_up(points, labels):
     return tl.gather(points, labels.to(tl.int32).reshape(labels.numel), 0).reshape(labels.shape)
 
 
@@ -174,18 +226,29 @@ def _weight(directory, DEPTH: tl.constexpr):
 
 
 @triton.jit
-def _run(directory, row, RUNS: tl.constexpr):
+def with_exact_rows(
+    values, exact, exact_ids, row, column, reading, ROW_WIDTH: tl.constexpr, ROWS: tl.constexpr
+):
+    if ROWS > 0:
+        place = find_run(exact_ids, row, ROWS)
+        kept = reading & (tl.load(exact_ids + place) == row)
+        values = tl.where(kept, tl.load(exact + place * ROW_WIDTH + column, kept).to(tl.float32), values)
+    return values
+
+
+@triton.jit
+def find_run(starts, row, RUNS: tl.constexpr):
     """The last run that starts at or before each row, by bisection."""
     run = tl.full(row.shape, 0, tl.int32)
     for halving in tl.static_range(32):
         if (RUNS - 1) >> halving > 0:
             probe = run + ((((RUNS - 1) >> halving) + 1) >> 1)
-            run = tl.where(tl.load(directory + STARTS + probe) <= row, probe, run)
+            run = tl.where(tl.load(starts + probe) <= row, probe, run)
     return run
 
 
 @triton.jit
-def _count(directory, at, counting, level, LEVELS: tl.constexpr, REFINING: tl.constexpr):
+def count_reads(directory, at, counting, level, LEVELS: tl.constexpr, REFINING: tl.constexpr):
     """Add to the lookups, the deeper reads and the deeper levels. No thread waits for these."""
     slots = tl.load(directory + COUNTS).to(tl.pointer_type(tl.int64))
     slot = slots + (at % COUNT_SLOTS * SLOT_WORDS).to(tl.int32)
@@ -197,11 +260,11 @@ def _count(directory, at, counting, level, LEVELS: tl.constexpr, REFINING: tl.co
 
 
 @triton.jit
-def _rounded(values, TYPE: tl.constexpr):
+def rounded(values, TYPE: tl.constexpr):
     """To nearest even, as a GPU converts. The interpreter would truncate to bfloat16."""
     if INTERPRETED and TYPE.is_bf16():
         bits = values.to(tl.uint32, bitcast=True)
-        rounded = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.uint16).to(TYPE, bitcast=True)
+        narrow = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.uint16).to(TYPE, bitcast=True)
     else:
-        rounded = values.to(TYPE)
-    return rounded
+        narrow = values.to(TYPE)
+    return narrow

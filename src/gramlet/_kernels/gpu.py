@@ -1,17 +1,20 @@
-"""The Triton kernel as a torch operator, `gramlet::lookup`, and what one table must hand it."""
+"""The Triton kernels as torch operators, and what one table must hand them."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from gramlet._codecs.basis import Basis
 from gramlet._codecs.coding import Coding
-from gramlet._codecs.program import MAX_LEVELS, Program
-from gramlet._errors import GramletError
-from gramlet._kernels import gather
+from gramlet._codecs.program import MAX_LEVELS, Means, Program
+from gramlet._kernels import gather, gather_basis
+from gramlet._kernels.pieces import cut_into_pieces
 
-MAX_IDS = 2**31 - 1  # in one launch; the kernel numbers them in 32 bits
+MAX_IDS = 2**31 - 1  # in one launch; the kernels number them in 32 bits
 
 
 class Launch(NamedTuple):
@@ -23,6 +26,19 @@ class Launch(NamedTuple):
 # a GPU has threads. `python -m benchmarks.kernels` times the alternatives.
 SMALL_BATCH, LARGE_BATCH = Launch(1, 4), Launch(4, 4)
 SMALL_BATCH_VALUES = 2**21  # about one group for each thread that an H100 holds at once
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int  # at most
+    warps: int
+
+
+# With a basis, a small batch is spread over many programs, though each decodes its rows' points anew.
+# In a large one, many rows share each read of a matrix.
+SMALL_TILE, LARGE_TILE = Tile(32, 64, 4), Tile(32, 256, 4)
+FEWEST_COLUMNS = 32  # 8 for each of four warps
+SMALL_TILE_VALUES = 2**20  # about four small tiles for each multiprocessor of an H100
 
 
 class Gatherer:
@@ -39,30 +55,34 @@ class Gatherer:
         shard: bool,
         device: torch.device,
     ) -> None:
-        program, means = coding.code, coding.means
-        if not isinstance(program, Program) or coding.slices > 1 or coding.exact:
-            raise GramletError("a GPU does not read format version 2")
+        code, means, exact = coding.code, coding.means, coding.exact
         self._tiers = tiers  # the directory holds only their addresses
         with torch.inference_mode(False):  # or else they could not be reset outside it
             slots = gather.COUNT_SLOTS.value, gather.SLOT_WORDS.value
             self._counts = torch.zeros(slots, dtype=torch.int64, device=device)
+        self._in_basis = isinstance(code, Basis)
+        own = _basis_layout(code, means) if isinstance(code, Basis) else _plain_layout(code, means)
+        exact_ids = exact.ids.tolist() if exact else []
         directory = [
             *(tensor.data_ptr() for tensor in (tiers[0], tiers[-1], self._counts)),
             *(ids.start, ids.stop, 0 if shard else gather.NAN_GAIN.value),
-            *program.weights + (0,) * (MAX_LEVELS - program.levels),
-            *means.starts,
+            *own.weights + (0,) * (MAX_LEVELS - len(own.weights)),
+            *(*own.starts, *exact_ids, *own.matrices),
         ]
-        self._directory = torch.tensor(directory, dtype=torch.int64, device=device)
-        self._alphabet = torch.tensor(program.alphabet, dtype=torch.float32, device=device)
-        self._means = torch.tensor(means.vectors, dtype=torch.float32, device=device)
-        runs = len(means.starts) if means.vectors.any() else 0
-        trellis = program.bits, program.window_bits, program.multiplier, program.increment
-        self._format = [means.vectors.shape[1], *trellis, program.levels, runs]  # in the kernel's order
+        shape = coding.width // coding.slices, coding.slices, code.levels, len(own.starts), len(exact_ids)
+        self._format = [*shape, *own.format]
+        # Flat, or `torch.compile` could take a short axis for the size of a batch.
+        self._tensors = (
+            torch.tensor(directory, dtype=torch.int64, device=device),
+            *(torch.tensor(array.ravel(), device=device) for array in own.arrays),
+            torch.tensor(own.means.ravel(), dtype=torch.float32, device=device),
+            _narrowest(exact.rows.ravel()).to(device) if exact else None,
+        )
 
     def lookup(self, out: Tensor, ids: Tensor, levels: Tensor | None, level: int, refining: bool) -> None:
         """Reads each row to its entry in `levels`, or else to `level`, which bounds those. Checks nothing."""
-        table = self._directory, self._alphabet, self._means, self._format
-        torch.ops.gramlet.lookup.default(out, ids, levels, *table, level, refining)
+        operator = torch.ops.gramlet.lookup_in_basis if self._in_basis else torch.ops.gramlet.lookup
+        operator.default(out, ids, levels, *self._tensors, self._format, level, refining)
 
     def counts(self, reset: bool) -> list[int]:
         """Lookups, deeper reads and deeper levels. This waits for the current stream."""
@@ -72,47 +92,97 @@ class Gatherer:
         return totals
 
 
-def _launch(
-    out: Tensor,
-    ids: Tensor,
-    levels: Tensor | None,
-    directory: Tensor,
-    alphabet: Tensor,
-    means: Tensor,
-    format: list[int],
-    level: int,
-    refining: bool,
-) -> None:
-    count, width = ids.numel(), format[0]
-    if count == 0:
-        return
+class _Layout(NamedTuple):
+    """What differs between the two kernels, in the order of their arguments."""
+
+    arrays: Sequence[np.ndarray]
+    means: np.ndarray  # [runs, width]
+    format: tuple[int, ...]
+    starts: Sequence[int]  # of the runs
+    weights: tuple[int, ...] = ()  # of a plain ladder
+    matrices: Sequence[int] = ()  # for each run, the basis's own run that holds it
+
+
+def _plain_layout(program: Program, means: Means) -> _Layout:
+    trellis = program.bits, program.window_bits, program.multiplier, program.increment
+    starts = means.starts if means.vectors.any() else ()
+    return _Layout([np.array(program.alphabet, np.float32)], means.vectors, trellis, starts, program.weights)
+
+
+def _basis_layout(basis: Basis, means: Means) -> _Layout:
+    """A run ends wherever the mean or the matrix changes."""
+    starts = np.union1d(means.starts, basis.starts)
+    matrices = np.searchsorted(basis.starts, starts, side="right") - 1
+    format = basis.allocation.code_bytes, math.prod(basis.entries.shape[:2])
+    return _Layout(cut_into_pieces(basis), means.of(starts), format, starts.tolist(), (), matrices.tolist())
+
+
+def _narrowest(rows: np.ndarray) -> Tensor:
+    """In the first type that changes no value, as a pack stores them."""
+    wide = torch.tensor(rows, device="cpu")
+    narrow = (wide.to(dtype) for dtype in (torch.bfloat16, torch.float16))
+    return next((values for values in narrow if torch.equal(values.float(), wide)), wide)
+
+
+def _request(ids: Tensor, levels: Tensor | None) -> tuple[Any, ...]:
+    """What both kernels take after `out`."""
     if ids.is_contiguous():
         walk = 1, 1, 0  # columns, and the two strides. Triton compiles one column to no division at all
     else:
         ids = ids.reshape(-1, ids.shape[-1])  # a view, unless it would take three strides
         walk = ids.shape[1], ids.stride(0), ids.stride(1)
-    if levels is not None:
-        levels = levels.contiguous()
-    launch = SMALL_BATCH if count * width <= SMALL_BATCH_VALUES else LARGE_BATCH
+    return ids, None if levels is None else levels.contiguous(), ids.numel(), *walk
+
+
+def _lookup(out: Tensor, ids: Tensor, levels: Tensor | None, *arguments: Any) -> None:
+    *tensors, format, level, refining = arguments
+    count, (width, slices) = ids.numel(), format[:2]
+    if count == 0:
+        return
+    launch = SMALL_BATCH if out.numel() <= SMALL_BATCH_VALUES else LARGE_BATCH
     block = 32 * launch.warps * launch.groups_per_thread
-    groups = count * -(-width // gather.GROUP.value)
-    arguments = out, ids, levels, count, *walk, directory, alphabet, means, *format, level, refining, block
-    with torch.cuda.device(
-        out.get_device()
-    ):  # Triton launches on the current device; a CPU's -1 does nothing
-        gather.gather_rows[(-(-groups // block),)](*arguments, num_warps=launch.warps)
+    groups = count * slices * -(-width // gather.GROUP.value)
+    with torch.cuda.device(out.get_device()):  # Triton launches on the current one; a CPU's -1 does nothing
+        gather.gather_rows[(-(-groups // block),)](
+            out, *_request(ids, levels), *tensors, *format, level, refining, block, num_warps=launch.warps
+        )
+
+
+def _lookup_in_basis(out: Tensor, ids: Tensor, levels: Tensor | None, *arguments: Any) -> None:
+    *tensors, format, level, refining = arguments
+    count, (width, slices, _, runs) = ids.numel(), format[:4]
+    if count == 0:
+        return
+    # A run is a hash head, and heads are the last axis of the ids. A wrong guess costs only time.
+    heads = ids.shape[-1] if ids.ndim > 1 and runs > 1 else min(runs, count)
+    tile = SMALL_TILE if out.numel() <= SMALL_TILE_VALUES else LARGE_TILE
+    columns = min(tile.columns, max(FEWEST_COLUMNS, 1 << (width - 1).bit_length()))
+    programs = -(-count // (heads * tile.rows)) * heads * slices * -(-width // columns)
+    with torch.cuda.device(out.get_device()):
+        gather_basis.gather_rows_in_basis[(programs,)](
+            *(out, *_request(ids, levels), heads, *tensors, *format, level, refining, tile.rows, columns),
+            num_warps=tile.warps,
+            num_stages=1,  # a piece has too few steps to fill a pipeline
+            maxnreg=255,  # left to itself, the assembler spills a few to stay at 128
+            enable_fp_fusion=False,  # the format rounds every product before it is added
+        )
 
 
 def _trace(*arguments: Any) -> None:
-    """The operator makes no tensor, so a compiler has nothing to infer."""
+    """The operators make no tensor, so a compiler has nothing to infer."""
+
+
+def _define(name: str, launch: Callable[..., None], own_tensors: str) -> None:
+    _library.define(
+        f"{name}(Tensor(a!) out, Tensor ids, Tensor? levels, Tensor directory, {own_tensors}, "
+        "Tensor means, Tensor? exact, int[] format, int level, bool refining) -> ()",
+        tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
+    )
+    _library.impl(name, launch, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"gramlet::{name}", _trace, lib=_library)
 
 
 # Unlike `torch.library.custom_op`, this puts no Python between the dispatcher and the launch.
 _library = torch.library.Library("gramlet", "FRAGMENT")
-_library.define(
-    "lookup(Tensor(a!) out, Tensor ids, Tensor? levels, Tensor directory, Tensor alphabet, Tensor means, "
-    "int[] format, int level, bool refining) -> ()",
-    tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
-)
-_library.impl("lookup", _launch, "CompositeExplicitAutograd")
-torch.library.register_fake("gramlet::lookup", _trace, lib=_library)
+_define("lookup", _lookup, "Tensor alphabet")
+_define("lookup_in_basis", _lookup_in_basis, "Tensor pieces, Tensor alphabets, Tensor entries, Tensor scales")
