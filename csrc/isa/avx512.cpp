@@ -36,9 +36,9 @@ inline Floats widen(const int8_t* points) {
       Sums(_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(points)))), Floats);
 }
 inline float sum_lanes(Floats values) {
-  values += __builtin_shufflevector(values, values, 8, 9, 10, 11, 12, 13, 14, 15, 0, 1, 2, 3, 4, 5, 6, 7);
-  const auto four = __builtin_shufflevector(values, values, 0, 1, 2, 3) +
-                    __builtin_shufflevector(values, values, 4, 5, 6, 7);
+  float __attribute__((vector_size(16))) quarters[4];  // GCC has no __builtin_shufflevector before 12
+  std::memcpy(quarters, &values, sizeof values);
+  const auto four = (quarters[0] + quarters[2]) + (quarters[1] + quarters[3]);
   return (four[0] + four[2]) + (four[1] + four[3]);
 }
 
