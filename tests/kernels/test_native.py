@@ -41,10 +41,11 @@ def build(folder, compiler, flags, sources=SOURCES):
         return list(pool.map(compile_one, sources))
 
 
-def digests(compiler, flags, objects, runner=()):
+def digests(compiler, flags, objects, runner=(), only=()):
     program = objects[-1].with_name("harness")
     subprocess.run([compiler, *FLAGS, *flags, *objects, "-o", program], check=True)
-    return dict(line.split() for line in subprocess.check_output([*runner, program], text=True).splitlines())
+    printed = subprocess.check_output([*runner, program, *only], text=True)
+    return dict(line.split() for line in printed.splitlines())
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +66,7 @@ def test_emulated_avx512_agrees_and_stays_in_bounds(sanitized, tmp_path):
     flags = ["-O0", "-fsanitize=address", f"-I{HERE / 'emulated'}"]
     emulated = build(tmp_path, "c++", flags, [CSRC / "isa" / "avx512.cpp"])
     others = [path for path in objects if path.stem != "avx512"]
-    assert digests("c++", SANITIZERS, others + emulated)["avx512"] == expected["portable"]
+    assert digests("c++", SANITIZERS, others + emulated, only=["avx512"]) == {"avx512": expected["portable"]}
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="on Arm, NEON runs in every other test")

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 from ml_dtypes import bfloat16
+from tiny_bases import sloping_rows, write_pack
 
 from gramlet import GramletError
+from gramlet._codecs.catalogue import Format
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -96,6 +98,17 @@ def test_refining_touches_only_the_rows_that_go_deeper(ladder, device, rng):
     counted = table.counters()
     assert (counted["lookups"], counted["deeper_reads"]) == (0, (levels > 1).sum())
     assert counted["bytes_read"] == 10 * (levels - 1).sum()
+
+
+@pytest.mark.parametrize("basis", [False, True])
+def test_a_shard_of_a_pack_with_slices_heads_and_exact_rows(basis, tmp_path, device, rng):
+    wanted = Format(ladder=2, effort="fast", basis=basis)
+    whole = write_pack(tmp_path, sloping_rows(rng, 200, 48), wanted, 2, [3, 60, 150], (90, 110))["t"]
+    table, expected = (whole.to(placement, rows=range(50, 180)) for placement in ("cuda", "ram"))
+    ids, levels = torch.tensor([[3, 150], [60, 91], [89, 199], [-1, 90]]), torch.tensor([[2, 1], [2, 2]] * 2)
+    rows = table._refine(ids.to(device), table.lookup(ids.to(device), level=1), levels.to(device))
+    assert torch.equal(rows.cpu(), expected._refine(ids, expected.lookup(ids, level=1), levels))
+    assert table.counters() == expected.counters()
 
 
 def test_bad_arguments_are_named(ladder, device):

@@ -1,4 +1,4 @@
-// Runs every backend on seeded random codes, rows, records and ids, and prints a digest for each.
+// Runs every backend, or the one named, on seeded random codes, rows, records and ids, and prints its digest.
 // Buffers have their exact size, so that a sanitizer sees any stray access.
 #include <cmath>
 #include <cstdio>
@@ -254,7 +254,7 @@ class Exercise {
 
 }  // namespace
 
-int main() {
-  for (const Backend* backend : supported_backends())
+int main(int count, char** arguments) {
+  for (const Backend* backend : count > 1 ? std::vector{&backend_named(arguments[1])} : supported_backends())
     std::printf("%s %016llx\n", backend->name, static_cast<unsigned long long>(Exercise(*backend).run()));
 }
