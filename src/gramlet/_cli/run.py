@@ -9,7 +9,7 @@ import gramlet
 
 def run(
     command: Annotated[
-        list[str], Argument(metavar="COMMAND [ARG]...", help="Such as: llama-server -m attached/model.gguf")
+        list[str], Argument(metavar="COMMAND", help="Such as: llama-server -m attached/model.gguf")
     ],
     placement: Annotated[str, Option(help="disk maps the pack; ram holds it all in memory.")] = "disk",
     level: Annotated[
