@@ -18,13 +18,16 @@ import torch
 
 import gramlet
 from benchmarks import RESULTS
-from benchmarks.codecs import encoding, error, ggml, lookup
+from benchmarks.codecs import basis, encoding, error, ggml, lookup
 
 SECTIONS = {
     "error": error.against_targets,
     "ladder": error.of_ladders,
     "peers": error.against_peers,
     "ggml": ggml.against_ggml,
+    "uneven": basis.uneven_rows,
+    "basis-ladder": basis.under_a_ladder,
+    "basis-speed": basis.speed,
     "encoding": encoding.speed,
     "memory": encoding.peak_memory,
     "lookup": lookup.warm,

@@ -19,7 +19,6 @@ class BasisEncoder {
     std::fill_n(record(0, 0), size_t(count) * basis_.levels * basis_.record_bytes(), 0);
     for (int at = 0; at < count; ++at) centre(at);
     for (int at = 0; at < count;) at += analyse(at);
-    for (int at = 0; at < count; ++at) rows_[at].length = length(&coordinates_[at * columns_]);
     for (int level = 0; level < basis_.levels; ++level) {
       for (size_t ring = 0; ring < basis_.rings.size(); ++ring)
         if (basis_.rings[ring].level == level) encode_ring(ring);
@@ -29,8 +28,8 @@ class BasisEncoder {
 
  private:
   struct Row {
-    double norm, length;  // of its values, and of its unit vector's coordinates
-    float unit;           // what a weight of 1 stands for
+    double norm;
+    float unit;  // what a weight of 1 stands for
   };
 
   uint8_t* record(int at, int level) const {
@@ -124,7 +123,8 @@ class BasisEncoder {
       const float gain = from_bfloat16(load<uint16_t>(coded + ring.codec.code_bytes()));
       Row& row = rows_[at];
       // Where the first ring is nearly empty, a floor keeps the other weights within their range.
-      if (number == 0) row.unit = std::max(gain, float(row.length / std::sqrt(width_) / 1024));
+      if (number == 0)
+        row.unit = std::max(gain, float(length(&coordinates_[at * columns_]) / std::sqrt(width_) / 1024));
       const int byte = number && row.unit > 0 ? to_weight(gain / row.unit) : kUnitWeight;
       if (number) record(at, ring.level)[ring.weight_at] = byte;
 
@@ -137,7 +137,7 @@ class BasisEncoder {
     }
   }
 
-  // The gain restores the norm of the coordinates.
+  // The gain restores the norm of the coordinates that have been coded.
   void finish_level(int level) {
     for (int at = 0; at < count_; ++at) {
       basis_.unroll(record(at, level), level, rings(at));
@@ -146,7 +146,10 @@ class BasisEncoder {
     combine_all(basis_, {staged_.data(), size_t(count_)}, [&](size_t at, const float* total) {
       int32_t peak = 1;  // the bits of a float, which order as its magnitude does
       for (int t = 0; t < width_; ++t) peak = std::max(peak, std::bit_cast<int32_t>(total[t]) & INT32_MAX);
-      const double wanted = rows_[at].norm * rows_[at].length / std::max(length(&code_[at * columns_]), 1.0);
+      const float *code = &code_[at * columns_], *coordinates = &coordinates_[at * columns_];
+      for (int t = 0; t < width_; ++t) wide_[t] = code[t] != 0 ? coordinates[t] : 0;
+      const double coded = std::sqrt(wide_energy());
+      const double wanted = rows_[at].norm * coded / std::max(length(code), 1.0);
       const double largest = kLargestValue / std::max(std::bit_cast<float>(peak), 1.0f);
       const uint16_t stored = to_bfloat16(float(std::min(wanted, largest)));
       store<uint16_t>(record(at, level) + basis_.code_bytes(), stored | (staged_[at].mean ? kCentred : 0));

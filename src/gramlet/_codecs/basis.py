@@ -188,12 +188,12 @@ def encode(basis: Basis, run: int, rows: np.ndarray, means: np.ndarray) -> np.nd
                 records[:, level, weight_at] = weights[:, 0]
             code[own] += from_weight(weights) * _points(ring, coded).astype(np.float32)
 
-        # The gain restores the norm of the coordinates.
+        # The gain restores the norm of the coordinates that have been coded.
         total = _total(basis, run, records[:, : level + 1].reshape(len(rows), -1))
         largest = trellis.LARGEST_VALUE / np.abs(total).max(axis=1, keepdims=True, initial=1).astype(
             np.float64
         )
-        gains = np.minimum(norms * _length(coordinates) / _length(code).clip(min=1), largest)
+        gains = np.minimum(norms * _length(coordinates * (code != 0)) / _length(code).clip(min=1), largest)
         stored = gains.astype(np.float32).astype(bfloat16).view(np.uint16) | centred * CENTRED
         records[:, level, -GAIN_BYTES:] = stored.astype("<u2").view(np.uint8)
     return records.reshape(len(rows), -1)

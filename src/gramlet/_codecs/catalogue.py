@@ -72,11 +72,11 @@ class Format:
         return math.ceil(round(self.level_bits * width / 8, 6))
 
     def ring_code(self, bits: int, size: int) -> tuple[Program, Search]:
-        """For `size` coordinates of a basis. A ring's gain becomes its weight, so it is the best fit."""
+        """For `size` coordinates of a basis. Its gain restores its norm, unless later levels build on it."""
         effort = self.effort if size >= LONG_RING or self.effort == "best" else "fast"
         program, search = Format(bits, effort=effort).code(size)
         seam = search.seam if effort == "best" else min(search.seam, SEAM["fast"])
-        return program, replace(search, seam=seam, restore_norm=False)
+        return program, replace(search, seam=seam, restore_norm=not self.ladder)
 
     @property
     def codec(self) -> Literal["cp", "ladder", "signs"]:
