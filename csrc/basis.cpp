@@ -21,15 +21,16 @@ Basis::Basis(int code_bytes, std::vector<int> given_edges, std::vector<Ring> giv
   require(count <= INT32_MAX && scales.size() == count * stretches * width, "scales have the wrong shape");
   slices = int(count / starts.size());
 
-  panels_.resize(count * columns() * quads() * 4, kEntryOffset);
+  const size_t matrix_quads = columns() / kPanel * quads();
+  panels_.resize(count * matrix_quads);
+  std::memset(panels_.data(), kEntryOffset, panels_.size() * sizeof(Quad));
   for (size_t line = 0; line < count * width; ++line) {
-    uint8_t* to = panels_.data() + line / width * columns() * quads() * 4;
     const size_t coordinate = line % width;
     for (int column = 0; column < width; ++column) {
       const int entry = matrices[line * width + column];
       require(-kMaxEntry <= entry && entry <= kMaxEntry, "a matrix entry is out of range");
-      const size_t quad = column / kPanel * quads() + coordinate / 4;
-      to[(quad * kPanel + column % kPanel) * 4 + coordinate % 4] = entry + kEntryOffset;
+      Quad& quad = panels_[line / width * matrix_quads + column / kPanel * quads() + coordinate / 4];
+      quad.entries[column % kPanel][coordinate % 4] = entry + kEntryOffset;
     }
   }
   scales_.resize(count * stretches * columns());

@@ -65,17 +65,21 @@ class Basis {
 
   // Offset entries as [columns / kPanel, quads, kPanel, 4]: four coordinates of a column lie side by side.
   const uint8_t* panels(int matrix) const {
-    return panels_.data() + size_t(matrix) * columns() * quads() * 4;
+    return reinterpret_cast<const uint8_t*>(panels_.data()) + size_t(matrix) * columns() * quads() * 4;
   }
   const float* scales(int matrix, int stretch) const {
     return scales_.data() + (size_t(matrix) * (edges.size() - 1) + stretch) * columns();
   }
 
  private:
+  struct alignas(kPanel * 4) Quad {  // one cache line
+    uint8_t entries[kPanel][4];
+  };
+
   void place_rings();
 
   int code_bytes_, level_bytes_ = 0;
-  std::vector<uint8_t> panels_;
+  std::vector<Quad> panels_;
   std::vector<float> scales_;
 };
 

@@ -10,10 +10,10 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr int kBlock = 8;           // rows staged, then decoded
-constexpr int kSortedBlock = 1024;  // the same with a basis, where rows of one matrix must meet
-constexpr int kMultipliedBlock = 32;
-constexpr int kAhead = 32;                       // rows between a cache prefetch and its use
+constexpr int kBlock = 8;              // rows staged, then decoded
+constexpr int kSortedBlock = 1024;     // the same with a basis, where rows of one matrix must meet
+constexpr int kMultipliedBlock = 128;  // the same for a product, which prepares its queries for each block
+constexpr int kAhead = 32;             // rows between a cache prefetch and its use
 constexpr int64_t kValuesPerThread = 1 << 20;    // less work does not repay starting a thread
 constexpr int64_t kAnnounced = 1 << 16;          // rows on their way from disk at once: 256 MiB of pages
 constexpr int64_t kCachedOutputBytes = 8 << 20;  // larger outputs are written past the cache

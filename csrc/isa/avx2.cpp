@@ -52,8 +52,9 @@ inline Sums add_products(Sums sums, const uint8_t* entries, int32_t points) {
   const __m256i pairs = _mm256_maddubs_epi16(load256(entries), _mm256_set1_epi32(points));
   return sums + Sums(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 }
-inline Floats widen(const int8_t* points) {
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(points))));
+// To each sum, the products of two lanes.
+inline Sums add_pairs(Sums sums, Lanes a, Lanes b) {
+  return sums + Sums(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 }
 inline float sum_lanes(Floats values) {
   const __m128 four = _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1);

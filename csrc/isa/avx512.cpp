@@ -31,9 +31,9 @@ inline Sums add_products(Sums sums, const uint8_t* entries, int32_t points) {
   const __m512i pairs = _mm512_maddubs_epi16(_mm512_loadu_si512(entries), _mm512_set1_epi32(points));
   return sums + Sums(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
 }
-inline Floats widen(const int8_t* points) {
-  return __builtin_convertvector(
-      Sums(_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(points)))), Floats);
+// To each sum, the products of two lanes.
+inline Sums add_pairs(Sums sums, Lanes a, Lanes b) {
+  return sums + Sums(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 }
 inline float sum_lanes(Floats values) {
   float __attribute__((vector_size(16))) quarters[4];  // GCC has no __builtin_shufflevector before 12
@@ -63,6 +63,11 @@ class Expander {
       const __m512i points = _mm512_permutex2var_epi16(first_half_, labels(ring), second_half_);
       _mm256_storeu_si256(reinterpret_cast<__m256i*>(out), _mm512_cvtepi16_epi8(points));
     }
+  }
+
+  void words(const uint8_t* ring, int16_t* out) const {
+    for (int chunk = 0; chunk < chunks_; ++chunk, ring += chunk_bytes_, out += kChunk)
+      _mm512_storeu_si512(out, _mm512_permutex2var_epi16(first_half_, labels(ring), second_half_));
   }
 
   // Scales and rounds 32 alphabet entries instead of every value.

@@ -1,65 +1,84 @@
-// Staged records times queries, as an output head needs: points are multiplied as they are, and no row is
-// built. Needs: Expander, Floats, widen, sum_lanes.
+// Staged records times queries, as an output head needs. No row is built: a query is split into two 12-bit
+// digits, which multiply the points as integers.
+// Needs: Expander, Sums, Floats, add_pairs, sum_lanes.
 
-// What a product needs of a ring, with or without a basis.
-struct Factor {
-  const Codec& codec;
-  int start, staged_at;
-  const Ring* ring;  // that knows each row's weight; or else:
-  float weight;
+constexpr int kDigit = 1 << 12;  // so that a sum over the widest row fits 32 bits
 
-  int padded() const { return codec.chunks() * kChunk; }
-};
-
-inline std::vector<Factor> factors_of(const Codec& codec) {
-  std::vector<Factor> factors;
-  for (int level = 0; level < codec.levels; ++level)
-    factors.push_back(
-        {codec, 0, level * codec.ring_bytes(), nullptr, codec.levels > 1 ? codec.weights[level] : 1.0f});
-  return factors;
+// Calls visit(codec, first coordinate, place in a staged row, weight of a staged row) for each ring.
+template <class Visit>
+void for_each_ring(const Codec& codec, const Visit& visit) {
+  for (int level = 0; level < codec.levels; ++level) {
+    const float weight = codec.levels > 1 ? codec.weights[level] : 1;
+    visit(codec, 0, level * codec.ring_bytes(), [=](const uint8_t*) { return weight; });
+  }
 }
 
-inline std::vector<Factor> factors_of(const Basis& basis) {
-  std::vector<Factor> factors;
-  for (const Ring& ring : basis.rings) factors.push_back({ring.codec, ring.start, ring.staged_at, &ring, 0});
-  return factors;
+template <class Visit>
+void for_each_ring(const Basis& basis, const Visit& visit) {
+  for (const Ring& ring : basis.rings)
+    visit(ring.codec, ring.start, ring.staged_at, [&](const uint8_t* staged) { return ring.weight(staged); });
+}
+
+// Writes the digits of `values`, and returns what 1 in the low digit stands for.
+inline float split(const float* values, int count, int16_t* high, int16_t* low) {
+  int32_t peak = 0;  // the bits of a float, which order as its magnitude does
+  for (int t = 0; t < count; ++t) peak = std::max(peak, std::bit_cast<int32_t>(values[t]) & INT32_MAX);
+  const float unit = std::bit_cast<float>(peak) / (kDigit * kDigit / 2);
+  const double inverse = 1.0 / unit;
+  if (!std::isnormal(inverse)) return unit * 0;  // zeros give 0, and an infinity or a NaN gives NaN
+  for (int t = 0; t < count; ++t) {
+    const auto whole = int32_t(values[t] * inverse + std::copysign(0.5, values[t]));
+    high[t] = (whole + kDigit / 2) >> 12, low[t] = whole - high[t] * kDigit;
+  }
+  return unit;
+}
+
+// Points as 16-bit words, which some instruction sets have at hand.
+template <class Isa>
+inline void expand_words(const Isa& expander, const uint8_t* ring, int count, int16_t* out) {
+  if constexpr (requires { expander.words(ring, out); }) {
+    expander.words(ring, out);
+  } else {
+    alignas(64) int8_t points[kMaxWidth];
+    expander.points(ring, points);
+    for (int t = 0; t < count; ++t) out[t] = points[t];
+  }
 }
 
 template <class Code>
 void multiply_rows(const MultiplyJob<Code>& job) {
-  const std::vector<Factor> factors = factors_of(job.codec);
-  size_t length = 0;  // of all rings, each in whole chunks
-  for (const Factor& factor : factors) length += factor.padded();
-  const auto points = std::make_unique_for_overwrite<int8_t[]>(job.rows.size() * length);
-  std::vector<float> query(length);  // zero where a ring is padded
+  const Queries& queries = job.queries;
+  std::vector<float> products(job.rows.size() * queries.count);  // by row, then by query
+  for_each_ring(job.codec, [&](const Codec& codec, int start, int staged_at, const auto& weight_of) {
+    const Expander expander(codec);
+    const int padded = codec.chunks() * kChunk, vectors = padded / kLanes;
+    std::vector<Slot> digits(queries.count * 2 * vectors), points(vectors);  // zero where the ring is padded
+    std::vector<float> units(queries.count);
+    const auto words = [](Slot& first) { return reinterpret_cast<int16_t*>(&first); };
+    for (int64_t q = 0; q < queries.count; ++q)
+      units[q] = split(queries.values + q * job.codec.width + start, codec.width,
+                       words(digits[2 * q * vectors]), words(digits[(2 * q + 1) * vectors]));
 
-  for (size_t at = 0; const Factor& factor : factors) {
-    const Expander expander(factor.codec);
-    for (size_t r = 0; r < job.rows.size(); ++r)
-      expander.points(job.rows[r].rings + factor.staged_at, &points[r * length + at]);
-    at += factor.padded();
-  }
-  for (int64_t number = 0; number < job.queries.count; ++number) {
-    for (size_t at = 0; const Factor& factor : factors) {
-      std::copy_n(job.queries.values + number * job.codec.width + factor.start, factor.codec.width,
-                  &query[at]);
-      at += factor.padded();
-    }
-    const int8_t* point = points.get();
+    float* product = products.data();
     for (const StagedRow& row : job.rows) {
-      Floats total{};
-      const float* value = query.data();
-      for (const Factor& factor : factors) {
-        Floats even{}, odd{};
-        for (const int8_t* end = point + factor.padded(); point < end;
-             point += 2 * kSums, value += 2 * kSums) {
-          even += widen(point) * load_floats(value);
-          odd += widen(point + kSums) * load_floats(value + kSums);
+      expand_words(expander, row.rings + staged_at, padded, words(points[0]));
+      const float weight = weight_of(row.rings);
+      for (int64_t q = 0; q < queries.count; ++q) {
+        const Slot* own = &digits[2 * q * vectors];
+        Sums high{}, low{};
+        for (int v = 0; v < vectors; ++v) {
+          high = add_pairs(high, points[v].lanes, own[v].lanes);
+          low = add_pairs(low, points[v].lanes, own[vectors + v].lanes);
         }
-        total += (even + odd) * (factor.ring ? factor.ring->weight(row.rings) : factor.weight);
+        const Floats both =
+            __builtin_convertvector(high, Floats) * float(kDigit) + __builtin_convertvector(low, Floats);
+        *product++ += sum_lanes(both) * units[q] * weight;
       }
-      const float shift = row.mean ? job.queries.shifts[number] : 0;
-      static_cast<float*>(row.out)[number * job.queries.stride] = row.gain * sum_lanes(total) + shift;
     }
-  }
+  });
+  const float* product = products.data();
+  for (const StagedRow& row : job.rows)
+    for (int64_t q = 0; q < queries.count; ++q)
+      static_cast<float*>(row.out)[q * queries.stride] =
+          row.gain * *product++ + (row.mean ? queries.shifts[q] : 0);
 }

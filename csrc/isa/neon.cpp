@@ -34,9 +34,9 @@ inline Sums add_products(Sums sums, const uint8_t* entries, int32_t points) {
   const int16x8_t low = vmull_s8(vget_low_s8(left), vget_low_s8(right));
   return vpadalq_s16(sums, vpaddq_s16(low, vmull_high_s8(left, right)));
 }
-inline Floats widen(const int8_t* points) {
-  const int16x8_t wide = vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(load<int32_t>(points))));
-  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(wide)));
+// To each sum, the products of two lanes.
+inline Sums add_pairs(Sums sums, Lanes a, Lanes b) {
+  return vmlal_high_s16(vmlal_s16(sums, vget_low_s16(a), vget_low_s16(b)), a, b);
 }
 inline float sum_lanes(Floats values) { return vaddvq_f32(values); }
 

@@ -34,8 +34,10 @@ inline Sums add_products(Sums sums, const uint8_t* entries, int32_t points) {
     for (int t = 0; t < 4; ++t) sums[lane] += entries[4 * lane + t] * int8_t(points >> 8 * t);
   return sums;
 }
-inline Floats widen(const int8_t* points) {
-  return Floats{float(points[0]), float(points[1]), float(points[2]), float(points[3])};
+// To each sum, the products of two lanes.
+inline Sums add_pairs(Sums sums, Lanes a, Lanes b) {
+  for (int lane = 0; lane < 8; ++lane) sums[lane / 2] += a[lane] * b[lane];
+  return sums;
 }
 inline float sum_lanes(Floats values) { return (values[0] + values[2]) + (values[1] + values[3]); }
 

@@ -15,6 +15,7 @@ PROGRAMS_FILE = Path(__file__).with_name("programs.json")
 DEFAULT_BITS, MAX_BITS = 2, 6
 EFFORTS = ("fast", "default", "best")
 SEAM = {"fast": 32, "default": 48, "best": 256}  # values searched on each side of the ring's seam
+RING_SEAM = {"fast": 16, "default": 32, "best": 256}  # with a basis, a row has several seams to pay for
 LONG_RING = 128  # values. In a shorter one, the default effort's window gains nothing
 # Each window bit doubles the work. For each rate: short rings, then the three efforts.
 WINDOW_BITS = {1: (5, 8, 10, 13), 2: (6, 10, 12, 14), 3: (7, 9, 12, 14), 4: (8, 10, 12, 14)}
@@ -75,7 +76,7 @@ class Format:
         """For `size` coordinates of a basis. Its gain restores its norm, unless later levels build on it."""
         effort = self.effort if size >= LONG_RING or self.effort == "best" else "fast"
         program, search = Format(bits, effort=effort).code(size)
-        seam = search.seam if effort == "best" else min(search.seam, SEAM["fast"])
+        seam = search.seam and RING_SEAM[self.effort]
         return program, replace(search, seam=seam, restore_norm=not self.ladder)
 
     @property
