@@ -1,5 +1,7 @@
 """The metric from the weights that read an n-gram table."""
 
+import re
+
 import numpy as np
 import pytest
 from layouts import BF16, E4M3, E8M0, every_row, save_checkpoint
@@ -71,10 +73,9 @@ def test_plan_recommends_the_flag_and_then_shows_what_it_gains(tensors, tmp_path
         errors["--bits 2 --effort default --for-model"]
         < 0.35 * errors["--bits 2 --effort default --no-basis"]
     )
-    assert (
-        "Its reader sees an error of 0.02"
-        in cli("compress", model, "pack", "--for-model", "--effort", "fast").stdout
-    )
+    printed = cli("compress", model, "pack", "--for-model", "--effort", "fast").stdout
+    shown = float(re.search(r"Its reader sees an error of (0\.\d+)", printed)[1])
+    assert shown == pytest.approx(errors["--bits 2 --effort fast --for-model"], rel=0.01)
 
 
 @pytest.mark.parametrize("memory", MEMORIES)

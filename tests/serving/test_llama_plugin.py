@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 from ggufs import TABLE, outline, save_gguf
 from layouts import save
+from tiny_bases import sloping_rows, write_pack
 
 import gramlet
+from gramlet._codecs.catalogue import Format
 from gramlet._serving.llama.descriptor import describe
 from gramlet._serving.llama.stand_in import PLUGIN
 
@@ -55,6 +57,15 @@ def test_under_sanitizers_it_reads_pythons_rows_and_survives_any_descriptor(tmp_
             )
             for resident in (False, True):
                 assert read(describe(pack, resident, level), ids) == rows[ids].tobytes()
+
+    for basis in (False, True):
+        (folder := tmp_path / f"stages-{basis}").mkdir()
+        stages = {"slices": 2, "exact": [0, 5, 299], "heads": (130, 170)}
+        staged = write_pack(folder, sloping_rows(rng, 300, 96), Format(ladder=2, basis=basis), **stages)
+        (table,), every = staged.values(), np.arange(300)
+        for level in (None, 1):
+            assert read(describe(staged, False, level), every) == table.lookup(every, level=level).tobytes()
+    assert int(read(describe(staged, False, None), mode="fuzz").split()[0]) > 100  # most of it is matrices
 
     descriptor = describe(pack, False, None)
     refused, served = map(int, read(descriptor, mode="fuzz").split())
