@@ -83,7 +83,7 @@ def main() -> None:
     text = arguments.text.read_text(encoding="utf-8")
     results = {"lm_eval": version("lm_eval"), "model": MODEL, "paragraphs": arguments.paragraphs}
     with tempfile.TemporaryDirectory() as scratch:
-        pack = gramlet.compress(MODEL, Path(scratch, "pack"), bits=4, tensor=TENSOR)
+        pack = gramlet.compress(MODEL, Path(scratch, "pack"), bits=4, tensor=TENSOR, basis=False)
         attached = gramlet.attach(MODEL, pack.path, Path(scratch, "attached"))
         for name, checkpoint in (("original", MODEL), ("attached", attached)):
             results[name] = score(checkpoint, local_tasks(text, arguments.paragraphs))
