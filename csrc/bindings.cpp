@@ -80,6 +80,17 @@ class OwningTable {
                            threads);
   }
 
+  bool pool(int64_t count, uintptr_t ids, bool wide_ids, int level, Array<int64_t> offsets, uintptr_t weights,
+            int pooling, uintptr_t out, int threads) const {
+    require(0 <= pooling && pooling <= int(Pooling::kMax), "unknown pooling");
+    const Bags bags{{offsets.data(), offsets.data() + offsets.size()},
+                    reinterpret_cast<const float*>(weights),
+                    Pooling(pooling)};
+    WithoutGil unlocked;
+    return table_.pool({count, integers(ids, wide_ids), {}, level, false}, bags,
+                       reinterpret_cast<float*>(out), threads);
+  }
+
   void prefetch(int64_t count, uintptr_t ids, bool wide_ids, uintptr_t levels, bool wide_levels,
                 int level) const {
     table_.prefetch({count, integers(ids, wide_ids), integers(levels, wide_levels), level, false});
@@ -158,6 +169,7 @@ NB_MODULE(_native, module) {
                     Array<float>>())
       .def("lookup", &OwningTable::lookup, unlocked())
       .def("multiply", &OwningTable::multiply)
+      .def("pool", &OwningTable::pool)
       .def("prefetch", &OwningTable::prefetch, unlocked())
       .def("counts", &OwningTable::counts);
   module.def("encode", encode_matrix<Codec, Search>);

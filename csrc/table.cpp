@@ -10,10 +10,11 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr int kBlock = 8;              // rows staged, then decoded
-constexpr int kSortedBlock = 1024;     // the same with a basis, where rows of one matrix must meet
-constexpr int kMultipliedBlock = 128;  // the same for a product, which prepares its queries for each block
-constexpr int kAhead = 32;             // rows between a cache prefetch and its use
+constexpr int kBlock = 8;               // rows staged, then decoded
+constexpr int kSortedBlock = 1024;      // the same with a basis, where rows of one matrix must meet
+constexpr int kMultipliedBlock = 128;   // the same for a product, which prepares its queries for each block
+constexpr int kPooledValues = 1 << 16;  // decoded at a time, before they are pooled
+constexpr int kAhead = 32;              // rows between a cache prefetch and its use
 constexpr int64_t kValuesPerThread = 1 << 20;    // less work does not repay starting a thread
 constexpr int64_t kAnnounced = 1 << 16;          // rows on their way from disk at once: 256 MiB of pages
 constexpr int64_t kCachedOutputBytes = 8 << 20;  // larger outputs are written past the cache
@@ -122,6 +123,44 @@ bool Table::multiply(const Request& request, const Queries& queries, float* out,
   };
   return stage({request.count, request.ids, {}, levels_, false}, threads, width_ * queries.count,
                reinterpret_cast<uint8_t*>(out), sizeof(float), kMultipliedBlock, multiply);
+}
+
+bool Table::pool(const Request& request, const Bags& bags, float* out, int threads) const {
+  const auto& offsets = bags.offsets;
+  require(!offsets.empty() && offsets[0] == 0 && offsets.back() == request.count &&
+              std::ranges::is_sorted(offsets),
+          "offsets out of order");
+  check(request);
+  std::fill_n(out, (offsets.size() - 1) * width_, 0.0f);
+  const int shares = int(std::clamp<int64_t>(request.count * width_ / kValuesPerThread, 1, threads));
+  const int64_t piece = std::max(1, kPooledValues / width_);
+  std::atomic<bool> zero_gain = false;
+  run_in_parallel(shares, [&](int share) {
+    const auto first_bag = [&](int of) {
+      return std::ranges::lower_bound(offsets, request.count * of / shares);
+    };
+    auto bag = first_bag(share);
+    std::vector<float> rows(piece * width_);
+    for (int64_t at = *bag, end = *first_bag(share + 1); at < end;) {
+      const int64_t count = std::min(piece, end - at);
+      const Integers ids{static_cast<const char*>(request.ids.data) + at * (request.ids.wide ? 8 : 4),
+                         request.ids.wide};
+      if (lookup({count, ids, {}, levels_, false}, Output::kFloat32, rows.data(), 1)) zero_gain = true;
+      for (const float* row = rows.data(); row < rows.data() + count * width_; row += width_, ++at) {
+        while (bag[1] <= at) ++bag;
+        float* pooled = out + (bag - offsets.begin()) * width_;
+        const float weight = bags.weights ? bags.weights[at] : 1;
+        if (bags.pooling != Pooling::kMax)
+          for (int t = 0; t < width_; ++t) pooled[t] += weight * row[t];
+        else if (at == bag[0]) std::copy_n(row, width_, pooled);
+        else
+          for (int t = 0; t < width_; ++t) pooled[t] = std::max(pooled[t], row[t]);
+        if (bags.pooling == Pooling::kMean && at + 1 == bag[1])
+          for (int t = 0; t < width_; ++t) pooled[t] /= float(bag[1] - bag[0]);
+      }
+    }
+  });
+  return zero_gain;
 }
 
 void Table::restore_exact_rows(const Request& request, Output output, void* out) const {

@@ -23,6 +23,15 @@ struct Request {
   bool refining;    // the output already holds level 1, so rows that need no more are left alone
 };
 
+enum class Pooling { kSum, kMean, kMax };
+
+// Bag b is the ids from offsets[b] up to offsets[b + 1].
+struct Bags {
+  std::vector<int64_t> offsets;
+  const float* weights;  // for each id, in a sum; or null
+  Pooling pooling;
+};
+
 struct Served {
   int64_t begin, end;
   bool shard;  // other ids give zeros, not an error
@@ -54,6 +63,8 @@ class Table {
   bool lookup(const Request& request, Output output, void* out, int threads) const;
   // out: [queries, ids], each query's product with each row's records. Needs one slice, and one run of rows.
   bool multiply(const Request& request, const Queries& queries, float* out, int threads) const;
+  // out: [bags, width]. A bag's rows are combined in order, in float32. An empty bag gives zeros.
+  bool pool(const Request& request, const Bags& bags, float* out, int threads) const;
   void prefetch(const Request& request) const;
   Counts counts(bool reset) const;
 

@@ -67,6 +67,19 @@ class Table:
     def multiply(
         self, ids: np.ndarray, queries: np.ndarray, shifts: np.ndarray, out: np.ndarray, threads: int, /
     ) -> bool: ...
+    def pool(
+        self,
+        count: int,
+        ids: int,
+        wide_ids: bool,
+        level: int,
+        offsets: np.ndarray,
+        weights: int,
+        pooling: int,
+        out: int,
+        threads: int,
+        /,
+    ) -> bool: ...
     def prefetch(
         self, count: int, ids: int, wide_ids: bool, levels: int, wide_levels: bool, level: int, /
     ) -> None: ...

@@ -17,6 +17,7 @@ from gramlet._kernels import _native
 ISA_VARIABLE = "GRAMLET_ISA"
 MAX_THREADS = 1024
 FLOAT32, FLOAT16, BFLOAT16 = range(3)  # the C++ enum Output
+POOLINGS = ("sum", "mean", "max")  # the C++ enum Pooling
 
 
 class Encoded(NamedTuple):

@@ -49,10 +49,34 @@ def checked_ids(ids: Any, what: str = "row ids") -> tuple[Any, int, int, bool]:
     return ids, ids.ctypes.data, ids.size, wide
 
 
-def new_rows(ids: Any, width: int) -> Any:
-    if is_tensor(ids):
-        return ids.new_empty((*ids.shape, width), dtype=sys.modules["torch"].float32)
-    return np.empty((*ids.shape, width), np.float32)
+def checked_offsets(offsets: Any, count: int) -> np.ndarray:
+    """Where each bag of `count` ids starts, and where the last one ends."""
+    offsets = np.asarray(checked_ids(offsets, "offsets")[0], np.int64)
+    if offsets.ndim != 1 or not offsets.size:
+        raise GramletError(f"offsets must have the shape [bags + 1], not {list(offsets.shape)}")
+    if offsets[0] != 0 or offsets[-1] != count or (offsets[1:] < offsets[:-1]).any():
+        shown = np.array2string(offsets, threshold=8, separator=", ")
+        raise GramletError(f"offsets must rise from 0 to the number of ids, {count:,}; they are {shown}")
+    return offsets
+
+
+def checked_weights(weights: Any, count: int) -> np.ndarray:
+    if is_tensor(weights):
+        if not weights.is_cpu or weights.dtype is not sys.modules["torch"].float32:
+            raise GramletError(f"weights must be float32 on the CPU, not {weights.dtype} on {weights.device}")
+        weights = weights.detach().numpy()
+    weights = np.asarray(weights)
+    if weights.dtype != np.float32 or weights.shape != (count,):
+        raise GramletError(
+            f"weights must be float32 [{count}], one for each id, not {weights.dtype} {list(weights.shape)}"
+        )
+    return np.require(weights, requirements=["C", "A"])
+
+
+def new_rows(like: Any, shape: tuple[int, ...]) -> Any:
+    if is_tensor(like):
+        return like.new_empty(shape, dtype=sys.modules["torch"].float32)
+    return np.empty(shape, np.float32)
 
 
 def checked_output(out: Any, shape: tuple[int, ...]) -> tuple[int, int]:

@@ -11,7 +11,14 @@ from gramlet._errors import GramletError, RowIdError
 from gramlet._kernels import cpu
 from gramlet._kernels._native import ReadFault
 from gramlet._pack import parts
-from gramlet._pack.buffers import bad_level, checked_ids, checked_output, new_rows
+from gramlet._pack.buffers import (
+    bad_level,
+    checked_ids,
+    checked_offsets,
+    checked_output,
+    checked_weights,
+    new_rows,
+)
 from gramlet._pack.manifest import TableEntry
 from gramlet._pack.placement import Placements
 from gramlet._pack.side_files import read_coding
@@ -54,14 +61,40 @@ class HostReader:
     def read(self, ids: Any, out: Any, level: Any, refining: bool) -> Any:
         ids, address, count, wide = checked_ids(ids)
         _levels, depths = self._depths(ids, level)
+        shape = *ids.shape, self._width
         if out is None:
-            out = new_rows(ids, self._width)
-        output, out_address = checked_output(out, (*ids.shape, self._width))
+            out = new_rows(ids, shape)
+        output, out_address = checked_output(out, shape)
         try:
             request = count, address, wide, *depths, refining, output, out_address, self._threads
             if self.kernel.lookup(*request):  # some gain was zero
                 self._require_whole()
         except (IndexError, ValueError, ReadFault) as error:
+            raise self._explained(error) from None
+        return out
+
+    def pool(self, ids: Any, offsets: Any, weights: Any, mode: str) -> Any:
+        """The "sum", "mean" or "max" of each bag's rows, as float32 [bags, width]; zeros for an empty bag.
+
+        Bag b is `ids[offsets[b] : offsets[b + 1]]`. A sum may have float32 `weights`, one for each id.
+        """
+        if mode not in cpu.POOLINGS:
+            raise GramletError(f"mode must be sum, mean or max, not {mode!r}")
+        if weights is not None and mode != "sum":
+            raise GramletError(f"only a sum takes weights, not a {mode}")
+        ids, address, count, wide = checked_ids(ids)
+        if ids.ndim != 1:
+            raise GramletError(f"the ids of bags must be flat, not {list(ids.shape)}")
+        offsets = checked_offsets(offsets, count)
+        weights = weights if weights is None else checked_weights(weights, count)
+        bags = offsets, 0 if weights is None else weights.ctypes.data, cpu.POOLINGS.index(mode)
+        shape = len(offsets) - 1, self._width
+        out = new_rows(ids, shape)
+        _, out_address = checked_output(out, shape)
+        try:
+            if self.kernel.pool(count, address, wide, self._levels, *bags, out_address, self._threads):
+                self._require_whole()
+        except (IndexError, ReadFault) as error:
             raise self._explained(error) from None
         return out
 
