@@ -15,8 +15,9 @@ from gramlet._families.xgram.config import XGramConfig
 from gramlet._gaterq.calibrate import calibrate
 from gramlet._kernels.cpu import isa
 from gramlet._load import load_model
-from gramlet._pack.pack import Pack, inspect, verify
-from gramlet._pack.pack import open_pack as open
+from gramlet._open import inspect, verify
+from gramlet._open import open_tables as open
+from gramlet._pack.pack import Pack
 from gramlet._pack.table import Table
 from gramlet._plan.plan import plan
 from gramlet._serving.run import register, run

@@ -232,3 +232,42 @@ def test_another_pack_on_an_attached_checkpoint(compressed, tmp_path):
     finer = gramlet.compress(checkpoint, tmp_path / "finer", tensor=EMBEDDING, bits=4, effort="fast")
     model = gramlet.load_model(out, finer.path, trust_pack=True)
     assert_same_logits(model, stock_on_decoded_rows(checkpoint, finer))
+
+
+def test_sub_folders_are_kept_but_for_copies_of_the_model(compressed, hub, tmp_path):
+    checkpoint, pack = compressed("llama_tied")
+    source = rewrite(checkpoint, tmp_path / "source")
+    gramlet.attach(source, pack, source / "earlier")
+    shutil.copytree(pack.path, source / "packs" / "small")
+    kept = {"1_Pooling/config.json", "2_Dense/model.safetensors", "router/query/1_Dense/pytorch_model.bin"}
+    for file in (
+        *kept,
+        "onnx/config.json",
+        "original/model.safetensors",
+        "checkpoint-9/a.json",
+        ".git/a.json",
+    ):
+        (source / file).parent.mkdir(parents=True, exist_ok=True)
+        (source / file).write_text(file)
+    hub.publish("org/model", source)
+    for name, place in (("local", source), ("remote", "org/model")):
+        out = gramlet.attach(place, pack, tmp_path / name)
+        found = {path.relative_to(out).as_posix() for path in out.glob("*/**/*.*")}
+        assert {file for file in found if not file.startswith("pack/")} == kept
+        assert all((out / file).read_text() == file for file in kept)
+
+
+def test_an_attached_checkpoint_stands_for_its_pack(compressed, hub, tmp_path, cli):
+    checkpoint, pack = compressed("llama_tied")
+    out = gramlet.attach(checkpoint, pack, tmp_path / "out")
+    hub.publish("org/attached", out)
+    assert gramlet.inspect("org/attached") == gramlet.inspect(out) == gramlet.inspect(pack)
+    assert not any(request.file.endswith(".safetensors") for request in hub.requests)
+    for place in (out, "org/attached"):
+        assert (gramlet.open(place)[EMBEDDING].lookup([3]) == pack[EMBEDDING].lookup([3])).all()
+        gramlet.verify(place)
+    next(out.glob("backbone-*")).unlink()
+    assert "backbone-00001-of-00001" in cli("verify", out, status=1).stderr
+    gramlet.compress(checkpoint, out / "pack", tensor=EMBEDDING, bits=3, overwrite=True)
+    with pytest.raises(GramletError, match="is not the pack that was attached"):
+        gramlet.open(out)

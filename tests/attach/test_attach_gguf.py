@@ -89,9 +89,11 @@ def test_from_the_hub_the_table_is_sampled_but_not_fetched(tmp_path, rng, hub):
     hub.publish("org/model", tmp_path / "repo")
     attached = gramlet.attach("org/model", pack, tmp_path / "attached")
     assert sum(request[-1] for request in hub.requests) < tensors[TABLE].nbytes / 4
-    assert layouts.contents(attached) == layouts.contents(
-        gramlet.attach(tmp_path / "repo", pack, tmp_path / "local")
+    remote, local = map(
+        layouts.contents, (attached, gramlet.attach(tmp_path / "repo", pack, tmp_path / "local"))
     )
+    assert [b"base_model: org/model" in files.pop("README.md") for files in (remote, local)] == [True, False]
+    assert remote == local
 
 
 @pytest.mark.parametrize("dtype", ["BF16", "Q4_0", "MXFP4"])

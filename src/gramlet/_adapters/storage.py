@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ from torch import Tensor
 
 from gramlet._adapters.hooks import connect, new_memory
 from gramlet._adapters.layouts import shape_of
+from gramlet._cards.credit import credit_by_name
+from gramlet._cards.kinds import adapter_card
 from gramlet._decoder.checkpoint import CONFIG, WEIGHTS, write_tensors
 from gramlet._errors import GramletError
 from gramlet._families.xgram.config import parse_config
@@ -36,6 +38,8 @@ SETTINGS = f"{PREFIX}_extra_state"  # JSON, of any length
 SAMPLED_VALUES = 8  # of each weight
 ROUNDING = 2**-7  # relative: the base may be loaded in any type down to bfloat16
 PLAIN_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+_credit = cache(credit_by_name)  # so that the Trainer does not ask the Hub at every save
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,9 @@ def _save(
         "base": asdict(replace(base, name=portable_name(base.name, folder))),
     }
     write_json(config, folder / CONFIG)
+    adapter_card(
+        "An X-GRAM", sum(weight.numel() for weight in memory.parameters()), _credit(base.name)
+    ).write(folder)
 
 
 def read_base(adapter: Checkpoint) -> Base:

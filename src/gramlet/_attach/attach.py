@@ -13,12 +13,16 @@ from gramlet._attach.attached import (
     ATTACHMENT,
     GUARD_FILE,
     GUARD_TENSOR,
+    LEFT_OUT,
     VERSION,
     attached_tables,
+    left_out_tensors,
 )
-from gramlet._attach.backbone import Backbone
+from gramlet._attach.backbone import Backbone, table_tensors
 from gramlet._attach.gguf import GgufBackbone, check_gguf_match
-from gramlet._attach.matching import check_match
+from gramlet._attach.matching import matching_pack
+from gramlet._cards.credit import credit_of, is_credit
+from gramlet._cards.kinds import attached_card, attached_gguf_card
 from gramlet._errors import GramletError
 from gramlet._files import (
     explain_full_disk,
@@ -27,7 +31,7 @@ from gramlet._files import (
     write_json,
     write_text,
 )
-from gramlet._pack.manifest import CALIBRATIONS, MANIFEST, PACK_FOLDER, dump_manifest
+from gramlet._pack.manifest import CALIBRATIONS, MANIFEST, PACK_FOLDER, dump_manifest, read_manifest
 from gramlet._pack.pack import Pack, open_pack
 from gramlet._progress import Odometer, Progress
 from gramlet._sources.models import is_adapter, located_name, portable_name, require_config, side_files
@@ -75,21 +79,26 @@ def _attach_gguf(
     backbone = GgufBackbone(source, opened)
     with _drafting(target, backbone.bytes_to_copy) as folder:
         _place_pack(opened, folder / PACK_FOLDER, _link_or_copy)
+        attached_gguf_card(opened._manifest, credit_of(source)).write(folder)
         backbone.place(folder, _link_or_copy, progress)
 
 
 def _attach_safetensors(
     source: Checkpoint, opened: Pack, target: Path, trust_pack: bool, progress: Progress | None
 ) -> None:
+    opened = matching_pack(source, opened, trust_pack=trust_pack)
     backbone = Backbone(source, opened)
-    check_match(source, opened, trust_pack)
     if left := [name for name in attached_tables(source) if name not in opened]:
         raise GramletError(f"{source} keeps {left[0]} in its own pack, and {opened.path} does not have it")
     with _drafting(target, backbone.bytes_to_copy) as folder:
         _place_pack(opened, folder / PACK_FOLDER, _link)
         for file in side_files(source):
-            shutil.copyfile(source.store.fetch(file), folder / file)
+            if not is_credit(file):
+                (folder / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source.store.fetch(file), folder / file)
+        attached_card(opened._manifest, credit_of(source)).write(folder)
         weight_map = _place_backbone(backbone, folder, progress)
+        write_json({name: _stored_as(source, name) for name in opened}, folder / LEFT_OUT)
         index = {"metadata": {"total_size": backbone.bytes}, "weight_map": weight_map}
         write_json(index, folder / f"model{INDEX_SUFFIX}")
         write_json(_attached_config(source, opened, target), folder / "config.json")
@@ -107,7 +116,7 @@ def _drafting(target: Path, size: int) -> Iterator[Path]:
 
 def _place_pack(pack: Pack, folder: Path, link: Callable[[Path, Path], None]) -> None:
     folder.mkdir(parents=True)
-    if pack._level:  # with a manifest of its own, a ladder's first level is a whole pack
+    if pack._manifest != read_manifest(pack.path):  # a ladder's first level, or renamed tables
         write_text(dump_manifest(pack._manifest).decode(), folder / MANIFEST)
     else:
         link(pack.path / MANIFEST, folder / MANIFEST)
@@ -128,6 +137,15 @@ def _place_backbone(backbone: Backbone, folder: Path, progress: Progress | None)
             backbone.extract(file, folder / name, advance)
         weight_map |= {tensor.name: name for tensor in backbone.files[file]}
     return weight_map
+
+
+def _stored_as(source: Checkpoint, table: str) -> list[Any]:
+    if table in attached_tables(source):
+        return left_out_tensors(source).get(table, [])
+    names = table_tensors(source, table)
+    if not all(source.names[name] in source.store.files for name in names):
+        return []
+    return [[tensor.name, tensor.dtype, tensor.shape] for tensor in map(source.tensor, sorted(names))]
 
 
 def _attached_config(source: Checkpoint, pack: Pack, target: Path) -> dict[str, Any]:

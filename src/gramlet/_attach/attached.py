@@ -3,20 +3,23 @@
 config.json                    the source's, with `ngram_pack` among the keys of the text model
 model.safetensors.index.json   the backbone, and a guard
 backbone-*.safetensors
+replaced_tensors.json          how the source stored the tables, for `decompress`; may be absent
 pack/
 """
 
 import fnmatch
+from typing import Any
 
 from gramlet._errors import GramletError
 from gramlet._pack.manifest import CALIBRATIONS, MANIFEST, PACK_FOLDER, read_manifest
 from gramlet._pack.pack import Pack, up_to
 from gramlet._sources.config import setting
-from gramlet._sources.tensors import Checkpoint
+from gramlet._sources.tensors import INDEX_SUFFIX, Checkpoint
 
 ATTACHMENT, VERSION = "ngram_pack", 1
 # Stock loaders run on a table that is merely absent, but all refuse an index that lists an absent file.
 GUARD_TENSOR, GUARD_FILE = "ngram_pack", "tables-are-in-a-pack--load-with-gramlet.safetensors"
+INDEX, LEFT_OUT = f"model{INDEX_SUFFIX}", "replaced_tensors.json"
 
 
 def attached_tables(checkpoint: Checkpoint) -> dict[str, str]:
@@ -32,6 +35,11 @@ def attached_tables(checkpoint: Checkpoint) -> dict[str, str]:
         case {"version": 1, "path": path, "tables": dict(tables)} if path == PACK_FOLDER and tables:
             return tables
     raise GramletError(f"{ATTACHMENT} in the config.json of {checkpoint} is damaged: attach the pack again")
+
+
+def left_out_tensors(checkpoint: Checkpoint) -> dict[str, Any]:
+    """By table, the [name, dtype, shape] of each tensor that it replaced, where that is on record."""
+    return checkpoint.read_json(LEFT_OUT) if LEFT_OUT in checkpoint.store.files else {}
 
 
 def attached_pack(checkpoint: Checkpoint, threads: int | None = None, level: int | None = None) -> Pack:

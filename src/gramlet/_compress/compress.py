@@ -1,15 +1,19 @@
 """Source tables to a pack, one block at a time."""
 
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from gramlet._arguments import Location, warn_unused
+from gramlet._cards.credit import credit_of
+from gramlet._cards.kinds import pack_card
 from gramlet._codecs.catalogue import Format
 from gramlet._codecs.program import GAIN_BYTES, MAX_WIDTH, MIN_WIDTH
 from gramlet._compress.choice import Choice, Chooser
@@ -24,6 +28,7 @@ from gramlet._pack import manifest, writer
 from gramlet._pack.pack import Pack
 from gramlet._pack.side_files import dump_side_files
 from gramlet._progress import Odometer, Progress
+from gramlet._sources import memory
 from gramlet._sources.matrix import Matrix
 from gramlet._sources.sampling import take_sample
 from gramlet._sources.tensors import Checkpoint
@@ -34,7 +39,7 @@ READ_AHEAD = 3  # blocks that are fetched and widened while one is encoded
 
 
 def compress(
-    source: Location,
+    source: Location | Any,
     out: Location,
     *,
     bits: float | None = None,
@@ -56,7 +61,8 @@ def compress(
     Called again after any interruption, it resumes and writes the same bytes.
 
     Args:
-        source: a checkpoint folder, a .safetensors or .npy file, or a Hub id.
+        source: a checkpoint folder, a .safetensors, .gguf or .npy file, or a Hub id; or in memory, an array,
+            a tensor, an `nn.Embedding` or an `nn.EmbeddingBag`.
         bits: per value, from 1 to 6; by default 2. A fraction, or more than 4, takes a basis.
         ladder: in place of `bits`, this many 1-bit levels, which can be read to any depth.
         signs: plain sign codes as a ladder's levels, the baseline for its trellis codes.
@@ -65,7 +71,8 @@ def compress(
         for_model: fit the basis to the weights that read an n-gram table.
         text: fit it to how the model reads the table on these plain text or JSONL files.
         exact_rows: keep the rows of this many of the text's commonest tokens whole.
-        tensor: the matrices to compress, in place of the tables that are recognised.
+        tensor: the matrices to compress, in place of the tables that are recognised. Of one in memory,
+            the name to give it; by default, "weight".
         threads: for encoding; by default, one for each core.
         revision: a branch, tag or commit, for a Hub id.
         overwrite: replace the pack in `out`, once the new one is whole.
@@ -80,8 +87,8 @@ def compress(
     warn_unused("on sign codes", effort=signs and effort != "default")
     cpu.isa()
     encoders, folder = cpu.thread_count(threads), Path(out)
-    checkpoint = Checkpoint(source, revision)
-    matrices = source_tables(checkpoint, tensor)
+    checkpoint = open_source(source, tensor, revision)
+    matrices, credit = source_tables(checkpoint, tensor), credit_of(checkpoint)
     writer.check_destination(folder, sum(record_bytes(matrix, wanted) for matrix in matrices), overwrite)
 
     for matrix in matrices:
@@ -106,8 +113,18 @@ def compress(
         _encode_missing_blocks(pack, matrices, drafts, encoders, progress)
         if _versions(checkpoint, matrices, request) != versions:
             raise GramletError(f"{checkpoint} changed while it was being compressed")
-        pack.finish()
+        pack.finish(lambda finished: pack_card(finished, credit).write(folder))
     return Pack(folder, threads)
+
+
+def open_source(
+    source: Location | Any, tensor: str | Sequence[str] | None, revision: str | None
+) -> Checkpoint:
+    if isinstance(source, str | os.PathLike):
+        return Checkpoint(source, revision)
+    if revision is not None or not isinstance(tensor, str | None):
+        raise GramletError("a matrix in memory has no revision, and `tensor` gives it one name")
+    return memory.MemoryCheckpoint(source, tensor or memory.NAME)
 
 
 def source_tables(checkpoint: Checkpoint, tensor: str | Sequence[str] | None) -> list[Matrix]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -10,6 +11,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
+from gramlet._cards.kinds import trained_card
 from gramlet._decoder.architecture import FORMAT_VERSION
 from gramlet._decoder.decoder import Decoder
 from gramlet._errors import GramletError
@@ -29,6 +31,10 @@ def describe_decoder(model: Decoder, folder: Path) -> None:
     eos = model.tokenizer.id_to_token(model.eos)
     for_transformers = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": eos, "pad_token": eos}
     write_json(for_transformers, folder / TOKENIZER_CONFIG)
+    tables: Any = model.tables()  # of which a rank may hold only a share
+    backbone = sum(weight.numel() for name, weight in model.named_parameters() if name not in tables)
+    in_tables = sum(table.num_embeddings * table.embedding_dim for table in tables.values())
+    trained_card(model.config.memory, backbone + in_tables, in_tables).write(folder)
     write_json(vars(model.config), folder / CONFIG)
 
 

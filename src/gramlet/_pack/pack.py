@@ -1,4 +1,4 @@
-"""Opening, describing and checking a whole pack."""
+"""A whole pack: opening it, and describing it."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
@@ -9,20 +9,29 @@ from gramlet._arguments import Location
 from gramlet._errors import GramletError, UnknownTableError
 from gramlet._hub import hub_errors, is_hub_id
 from gramlet._kernels import cpu
-from gramlet._pack import parts
 from gramlet._pack.manifest import CALIBRATIONS, MANIFEST, Manifest, TableEntry, read_manifest
 from gramlet._pack.table import Table
-from gramlet._progress import Odometer, Progress
 
 
 class Pack(Mapping[str, Table]):
     """The tables of a pack, by name. `path` is its folder, and a pack will do wherever a path does."""
 
-    def __init__(self, folder: Path, threads: int | None = None, level: int | None = None) -> None:
-        self.path = folder.absolute()
-        self._level, self._manifest = level, up_to(level, read_manifest(folder))
-        threads = cpu.thread_count(threads)
-        self._tables = {entry.name: Table(self.path, entry, threads) for entry in self._manifest.tables}
+    def __init__(
+        self,
+        folder: Path,
+        threads: int | None = None,
+        level: int | None = None,
+        _names: Mapping[str, str] | None = None,
+    ) -> None:
+        self.path, self._threads = folder.absolute(), cpu.thread_count(threads)
+        manifest, names = up_to(level, read_manifest(folder)), _names or {}
+        entries = tuple(replace(entry, name=names.get(entry.name, entry.name)) for entry in manifest.tables)
+        self._level, self._manifest = level, replace(manifest, tables=entries)
+        self._tables = {entry.name: Table(self.path, entry, self._threads) for entry in entries}
+
+    def _renamed(self, names: Mapping[str, str]) -> "Pack":
+        """With its tables under the names that a conversion of their model has for them."""
+        return Pack(self.path, self._threads, self._level, names)
 
     def __getitem__(self, name: str) -> Table:
         if name not in self._tables:
@@ -45,35 +54,10 @@ class Pack(Mapping[str, Table]):
 def open_pack(
     path: Location, threads: int | None = None, *, level: int | None = None, revision: str | None = None
 ) -> Pack:
-    """Map a pack, from a folder or a Hub id, without reading its rows.
-
-    A large lookup uses up to `threads` threads; by default, one for each core.
-    With `level=1`, a ladder opens as its first level alone, and its deeper files are not needed.
-    `revision` is a branch, tag or commit, for a Hub id.
-    """
+    """Map a pack, from a folder or a Hub id, without reading its rows."""
     if level is None and isinstance(path, Pack):
         level = path._level
-    return Pack(_locate(path, revision, level=level), threads, level)
-
-
-def inspect(pack: Location, *, level: int | None = None, revision: str | None = None) -> dict[str, Any]:
-    """What a pack holds, as plain data. Of a pack on the Hub, only the manifest is fetched."""
-    if is_hub_id(pack):
-        return describe(up_to(level, read_manifest(_locate(pack, revision, manifest_only=True))))
-    return describe(open_pack(pack, level=level, revision=revision)._manifest)
-
-
-def verify(
-    pack: Location, *, level: int | None = None, revision: str | None = None, progress: Progress | None = None
-) -> None:
-    """Read every byte of a pack, and raise if any differs from what was written. Options are as in `open`."""
-    opened = open_pack(pack, level=level, revision=revision)
-    advance = Odometer(sum(table.rows for table in opened.values()), progress)
-    for entry in opened._manifest.tables:
-        for block in range(entry.blocks):
-            for tier in range(len(entry.tiers)):
-                parts.read_block(opened.path, entry, tier, block)
-            advance(len(entry.block_range(block)))
+    return Pack(_locate(path, revision, level), threads, level)
 
 
 def up_to(level: int | None, manifest: Manifest) -> Manifest:
@@ -82,9 +66,7 @@ def up_to(level: int | None, manifest: Manifest) -> Manifest:
     return replace(manifest, tables=tuple(t.first_level() for t in manifest.tables)) if level else manifest
 
 
-def _locate(
-    pack: Location, revision: str | None, manifest_only: bool = False, level: int | None = None
-) -> Path:
+def _locate(pack: Location, revision: str | None, level: int | None) -> Path:
     if not is_hub_id(pack, revision):
         if not Path(pack).is_dir():
             raise GramletError(f"{pack} is not a pack: there is no such folder")
@@ -95,9 +77,8 @@ def _locate(
         folder = Path(
             hf_hub_download(str(pack), MANIFEST, revision=revision)
         ).parent  # named after its commit
-        if not manifest_only:
-            files = [*up_to(level, read_manifest(folder)).files, CALIBRATIONS]
-            snapshot_download(str(pack), revision=folder.name, allow_patterns=files)
+        files = [*up_to(level, read_manifest(folder)).files, CALIBRATIONS]
+        snapshot_download(str(pack), revision=folder.name, allow_patterns=files)
     return folder
 
 

@@ -8,7 +8,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -125,7 +125,7 @@ class PackWriter:
             journal.write(f"\n{json.dumps(entry)}")  # leading, so that a torn line cannot swallow the next
         self.written[index, block] = entry
 
-    def finish(self) -> Manifest:
+    def finish(self, write_card: Callable[[Manifest], None]) -> Manifest:
         tables = tuple(self._finished(index, table) for index, table in enumerate(self.draft.tables))
         manifest = replace(self.draft, tables=tables)
         self.write_file(MANIFEST, dump_manifest(manifest))
@@ -138,6 +138,7 @@ class PackWriter:
             outdated.unlink()
         for file in manifest.files:
             (self.staging / file).replace(self.out / file)
+        write_card(manifest)
         sync(self.out)
         (self.staging / MANIFEST).replace(self.out / MANIFEST)
         sync(self.out)

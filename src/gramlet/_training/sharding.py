@@ -28,7 +28,8 @@ class ShardedTable(nn.Module):
 
     def __init__(self, rows: int, width: int, ranks: Ranks) -> None:
         super().__init__()
-        self.num_embeddings, self.owned, self._ranks = rows, ranks.share(rows), ranks
+        self.num_embeddings, self.embedding_dim = rows, width
+        self.owned, self._ranks = ranks.share(rows), ranks
         self.weight = nn.Parameter(initial_rows(rows, width, self.owned))
 
     def forward(self, ids: Tensor) -> Tensor:

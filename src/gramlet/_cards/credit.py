@@ -1,0 +1,96 @@
+"""What a folder owes to the model that it was made from: its name, its licence and its own card."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gramlet._errors import GramletError
+from gramlet._sources.stores import Store, open_store
+from gramlet._sources.tensors import Checkpoint
+
+CARD, SOURCE_CARD = "README.md", "SOURCE_README.md"
+SIGNATURE = "<!-- Written by gramlet. Delete this line, and gramlet will leave your edits alone. -->"
+LEGAL_FILES = ("LICENSE", "LICENCE", "COPYING", "NOTICE", "USE_POLICY")  # how their names begin
+INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag", "library_name")
+GGUF_KEYS = {
+    "license": "general.license",
+    "license_name": "general.license.name",
+    "license_link": "general.license.link",
+}
+MAX_FILE_BYTES = 10**7
+
+
+@dataclass(frozen=True)
+class Credit:
+    model: str | None = None  # its Hub id
+    metadata: Mapping[str, str | list[str]] = field(default_factory=dict)
+    files: Mapping[str, bytes] = field(default_factory=dict)  # to keep beside the new card
+
+
+def credit_of(source: Checkpoint) -> Credit:
+    credit = _credit_in(source.store)
+    if not source.gguf:
+        return credit
+    stated = _texts({key: source.gguf.get(name) for key, name in GGUF_KEYS.items()})
+    return Credit(credit.model, {**stated, **credit.metadata}, credit.files)
+
+
+def credit_by_name(model: str) -> Credit:
+    """Of a folder or a Hub id. Training must not be lost for want of a card, so a failure only warns."""
+    try:
+        return _credit_in(open_store(model)) if model else Credit()
+    except GramletError as error:
+        warnings.warn(f"the card will name no licence: {error}", stacklevel=2)
+        return Credit()
+
+
+def read_credit(files: Iterable[str], fetch: Callable[[str], Path], model: str | None) -> Credit:
+    """From those of `files` that matter. `model` is their repository on the Hub, if they have one."""
+    paths = {file: fetch(file) for file in files if is_credit(file)}
+    paths = {file: path for file, path in paths.items() if path.is_file()}
+    for path in paths.values():
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise GramletError(f"{path} passes the limit for a card or a licence, {MAX_FILE_BYTES:,} bytes")
+    kept = {file: path.read_bytes() for file, path in paths.items()}
+    card = next((file for file in kept if file.lower() == CARD.lower()), None)
+    if card is None:
+        return Credit(model, {}, kept)
+    metadata, text = _metadata(paths[card]), kept.pop(card)
+    if SIGNATURE.encode() not in text:
+        kept[SOURCE_CARD] = text
+    elif metadata.get("base_model_relation") != "adapter":  # one step removed, it is still that model
+        model = model or str(metadata.get("base_model", "")) or None
+    return Credit(model, {key: metadata[key] for key in INHERITED if key in metadata}, kept)
+
+
+def is_credit(file: str) -> bool:
+    name = file.upper()
+    return "/" not in file and (name.startswith(LEGAL_FILES) or name in (CARD.upper(), SOURCE_CARD.upper()))
+
+
+def _credit_in(store: Store) -> Credit:
+    return read_credit(store.files, store.fetch, store.location if store.revision else None)
+
+
+def _metadata(card: Path) -> dict[str, str | list[str]]:
+    from huggingface_hub import metadata_load
+
+    try:
+        return _texts(metadata_load(card) or {})
+    except Exception as error:  # from the decoding, or from any part of the YAML parser
+        cause = " ".join(str(error).split())
+        warnings.warn(f"the card will name no licence: {card} has broken metadata ({cause})", stacklevel=2)
+        return {}
+
+
+def _texts(metadata: Mapping[str, object]) -> dict[str, str | list[str]]:
+    """Nothing nested is passed on. YAML reads Norwegian's code, no, as False."""
+    lists = {
+        key: ["no" if item is False else item for item in value if item is False or isinstance(item, str)]
+        for key, value in metadata.items()
+        if isinstance(value, list)
+    }
+    return {
+        key: value for key, value in {**metadata, **lists}.items() if value and isinstance(value, str | list)
+    }

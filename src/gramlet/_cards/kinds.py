@@ -1,0 +1,87 @@
+"""What the card of each kind of folder says."""
+
+from gramlet._cards.card import Card, quoted
+from gramlet._cards.credit import Credit
+from gramlet._files import format_bytes
+from gramlet._pack.manifest import Manifest
+
+HERE = "this/folder"
+ANYWHERE = f"For `{HERE}`, put a local path or the id of this repository."
+
+
+def pack_card(manifest: Manifest, credit: Credit) -> Card:
+    usage = _python(
+        f'tables = gramlet.open("{HERE}")',
+        "rows = next(iter(tables.values())).lookup([0])",
+        f'model = gramlet.load_model("the/source", "{HERE}")  # if the source is a model',
+    )
+    summary = "Lookup tables that gramlet has compressed. Each row decodes alone. This is not a whole model."
+    return Card("A gramlet pack", [summary, *_tables(manifest), usage, ANYWHERE], credit, "quantized")
+
+
+def attached_card(manifest: Manifest, credit: Credit, *, resaved: bool = False) -> Card:
+    backbone = "were saved by `save_pretrained`, perhaps after training" if resaved else "are the source's"
+    summary = (
+        f"A model whose lookup tables gramlet has compressed into `pack/`. Its other weights {backbone}. "
+        "Without gramlet it refuses to load."
+    )
+    usage = _python(f'model = gramlet.load_model("{HERE}")')
+    tools = (
+        f"{ANYWHERE} A transformers model also opens in any `from_pretrained` after `gramlet.register()`, "
+        "and in stock commands under `gramlet run`."
+    )
+    paragraphs = [summary, *_tables(manifest), usage, tools]
+    return Card("A model on a gramlet pack", paragraphs, credit, None if resaved else "quantized", None)
+
+
+def attached_gguf_card(manifest: Manifest, credit: Credit) -> Card:
+    summary = (
+        "A GGUF whose lookup table gramlet has compressed into `pack/`. Its other weights are the source's. "
+        "Download the whole folder, and serve it with a stock llama.cpp:"
+    )
+    usage = f"```sh\ngramlet run llama-server -m {HERE}/model.gguf\n```"
+    return Card("A GGUF on a gramlet pack", [summary, usage, *_tables(manifest)], credit, "quantized")
+
+
+def decompressed_card(manifest: Manifest, credit: Credit) -> Card:
+    summary = (
+        "An ordinary checkpoint, which loads as its source does. These tables were compressed by gramlet and "
+        "decoded again, so they have the source's size and the error of the pack."
+    )
+    return Card("A model with decoded tables", [summary, *_tables(manifest)], credit, "quantized", None)
+
+
+def adapter_card(memory: str, parameters: int, credit: Credit) -> Card:
+    summary = (
+        f"{memory} memory of {parameters:,} parameters, which gramlet added to a pretrained model. "
+        "The base model's own weights are not here: loading fetches them."
+    )
+    usage = _python(f'model = gramlet.load_model("{HERE}")')
+    return Card("A gramlet memory adapter", [summary, usage, ANYWHERE], credit, "adapter")
+
+
+def trained_card(memory: str, parameters: int, in_tables: int) -> Card:
+    summary = (
+        f"A language model of {parameters:,} parameters, trained from scratch by `gramlet train` with the "
+        f"memory {quoted(memory)}, whose tables hold {in_tables:,} of them. "
+        "`training.json` has the run's settings and its result."
+    )
+    usage = _python(f'model = gramlet.load_model("{HERE}")')
+    credit = Credit(metadata={"pipeline_tag": "text-generation"})
+    return Card("A model trained with gramlet", [summary, usage, ANYWHERE], credit, None)
+
+
+def _tables(manifest: Manifest) -> list[str]:
+    rows = [
+        f"| {quoted(t.name)} | {t.rows:,} × {t.width:,} | {format_bytes(t.origin.stored_bytes)} "
+        f"| {format_bytes(t.packed_bytes)} | {t.level_bits * t.levels:.3g} | {t.error:.4f} |"
+        for t in manifest.tables
+    ]
+    header = ["| table | shape | in the source | in the pack | bits a value | error |", "|---" * 6 + "|"]
+    revision = f" at {quoted(manifest.revision)}" if manifest.revision else ""
+    origin = f"Read from {quoted(manifest.source)}{revision}."
+    return ["\n".join([*header, *rows]), f"{origin} The error is the squared error over the rows' energy."]
+
+
+def _python(*lines: str) -> str:
+    return "\n".join(["```python", "import gramlet", "", *lines, "```"])
