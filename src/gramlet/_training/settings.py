@@ -17,6 +17,7 @@ from gramlet._files import read_json
 
 # The least value, and the most. Other counts start at 1.
 BOUNDS = {"vocab_size": (257, 2**22), "context": (2,), "max_order": (2,), "rows_per_head": (2,)}
+BOUNDS |= {"warmup_steps": (0,), "decay_steps": (0,)}
 PLAIN_TYPES: dict[Any, str] = {bool: "true or false", str: "a string"}
 
 
@@ -28,6 +29,8 @@ class Settings(Architecture):
     epochs: float = 1.0
     learning_rate: float = 0.002
     table_learning_rate: float = 0.3  # the RMS of a row's first update
+    warmup_steps: int | None = None  # the rates rise from 0 over these first steps; by default 3% of all
+    decay_steps: int | None = None  # and fall to 0 over these last ones; by default 30%
     even_row_norms: bool = False  # give every row the same norm, as in DeepSeek's tables
 
     def __post_init__(self) -> None:

@@ -32,6 +32,8 @@ class Trainer:
 
     def __init__(self, model: Decoder, settings: Settings, steps: int, ranks: Ranks = ALONE) -> None:
         self.model, self.steps, self._ranks = model, steps, ranks
+        self._warmup = WARMUP_SHARE * steps if settings.warmup_steps is None else settings.warmup_steps
+        self._decay = DECAY_SHARE * steps if settings.decay_steps is None else settings.decay_steps
         self.losses: list[float] = []  # one per finished step, in nats per token
         self._tables, parameters = model.tables(), dict(model.named_parameters())
         self._backbone = [parameter for name, parameter in parameters.items() if name not in self._tables]
@@ -49,7 +51,7 @@ class Trainer:
     def step(self, batch: Batch) -> float:
         """Every rank is given the whole batch."""
         done, share = len(self.losses), self._ranks.share(len(batch.tokens))
-        warmup = min(1, (done + 1) / (WARMUP_SHARE * self.steps))
+        warmup = min(1, (done + 1) / max(1, self._warmup))
         if self.model.xgram:
             self.model.xgram.warmup = warmup
         own = Batch(*(tensor[share.start : share.stop].to(self.model.device) for tensor in batch))
@@ -59,7 +61,7 @@ class Trainer:
             raise GramletError(f"the loss is {loss} at step {done + 1}: lower the learning rates")
         self._sum_gradients()
         nn.utils.clip_grad_norm_(self._backbone, MAX_GRADIENT_NORM)
-        rate_share = min(warmup, (self.steps - done) / (DECAY_SHARE * self.steps))
+        rate_share = min(warmup, (self.steps - done) / self._decay) if self._decay else warmup
         for optimizer in self._optimizers.values():
             optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * rate_share
             optimizer.step()
