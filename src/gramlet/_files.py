@@ -51,6 +51,15 @@ def write_at(path: Path, offset: int, data: Any) -> None:
         stream.write(data)
 
 
+def read_at(path: Path, offset: int, length: int) -> bytes:
+    with path.open("rb") as stream:
+        stream.seek(offset)
+        data = stream.read(length)
+    if len(data) != length:
+        raise GramletError(f"{path} is truncated: it ends before byte {offset + length:,}")
+    return data
+
+
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -1,16 +1,63 @@
 """Sources and packs on the Hub, served by a mock on this machine."""
 
+import itertools
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import huggingface_hub
 import layouts
 import numpy as np
 import pytest
+from huggingface_hub import constants
 from layouts import every_row
+from mock_hub import OUTAGES
 
 import gramlet
 from gramlet import GramletError
+from gramlet._hub import cache, outages
+from gramlet._hub.repository import Repository
+from gramlet._sources.stores import HUB_READERS, copy_spans
+
+# A background job's children are born deaf to Ctrl-C.
+INTERRUPTIBLE = "import signal; signal.signal(2, signal.default_int_handler); import gramlet.__main__"
 
 
 def data_files(folder):
     return {path.name: path.read_bytes() for path in folder.glob("*.safetensors")}
+
+
+@pytest.fixture
+def published(hub, tmp_path, rng):
+    """The bytes of org/model's one file."""
+    (tmp_path / "model").mkdir()
+    np.save(tmp_path / "model/t.npy", rng.normal(1, 1, (500, 64)))
+    hub.publish("org/model", tmp_path / "model")
+    return (tmp_path / "model/t.npy").read_bytes()
+
+
+@pytest.fixture
+def pauses(hub, monkeypatch):
+    """They take no time, and an outage ends once they add up to a minute."""
+    taken, lock = [], threading.Lock()
+
+    def sleep(seconds):
+        with lock:
+            taken.append(seconds)
+            if sum(taken) >= 60:
+                hub.come_up()
+
+    monkeypatch.setattr(time, "sleep", sleep)
+    return taken
+
+
+def go_offline(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.visits.clear()
 
 
 def test_only_the_tables_are_fetched_and_all_at_one_commit(hub, tmp_path, rng):
@@ -50,8 +97,9 @@ def test_resuming_after_a_push_names_the_old_revision(hub, tmp_path, rng):
     ("repo", "faults", "message"),
     [
         ("org/other", [], "neither a local path nor a Hub model"),
-        ("org/model", [503] * 20, "could not read .*503"),
-        ("org/model", ["whole"], "other bytes"),
+        ("org/model", [503] * 999, "could not read .*503.*for 10 minutes on end"),
+        ("org/model", [403] * 999, r"could not read [^?]*403[^?]*$"),  # and no signed address
+        ("org/model", ["whole"] * 999, "ignores byte ranges"),
     ],
 )
 def test_a_failing_hub_is_named(repo, faults, message, hub, tmp_path, rng):
@@ -69,3 +117,167 @@ def test_a_pack_opens_from_the_hub(hub, tmp_path, rng):
     assert gramlet.inspect("org/pack") == gramlet.inspect(tmp_path / "pack")
     assert [request.file for request in hub.requests] == ["manifest.json"]
     assert np.array_equal(every_row(gramlet.open("org/pack")["t"]), every_row(local["t"]))
+
+
+def test_a_file_is_resolved_once_until_its_address_expires(hub, published, pauses):
+    store = Repository("org/model")
+    for signature in range(3):
+        hub.signature = signature
+        assert b"".join(copy_spans(store, "t.npy", [(n, 1) for n in range(99, 199)])) == published[99:199]
+    assert [visit.host for visit in hub.visits].count("hub") == 1 + 3
+    assert not any(pauses)
+
+
+def test_reads_are_in_flight_together(hub, published):
+    store = Repository("org/model")
+    store.size("t.npy")
+    hub.on_visit = threading.Barrier(HUB_READERS, timeout=30).wait
+    spans = [(n, 1) for n in range(2 * HUB_READERS)]
+    assert b"".join(copy_spans(store, "t.npy", spans)) == published[: 2 * HUB_READERS]
+
+
+@pytest.mark.parametrize("outage", OUTAGES)
+def test_an_outage_at_any_request_is_outlasted(outage, hub, published, pauses, tmp_path, monkeypatch):
+    for at in itertools.count():
+        for name in ("HF_HUB_CACHE", "HF_ASSETS_CACHE"):
+            monkeypatch.setattr(constants, name, str(tmp_path / f"{name}-{at}"))
+        hub.visits.clear()
+        pauses.clear()
+        hub.on_visit = lambda at=at: len(hub.visits) == at + 1 and hub.go_down(outage)
+        store = Repository("org/model")
+        assert store.read("t.npy", 5, 1000) == published[5:1005]
+        assert store.fetch("t.npy").read_bytes() == published
+        if len(hub.visits) == at:
+            break
+        assert 60 <= sum(pauses) < 75
+    assert at == 5  # the list of files; then an address and the bytes, twice
+
+
+def test_a_rate_limit_is_waited_out_as_the_hub_asks(pauses):
+    from huggingface_hub.utils import httpx
+
+    answers = [{"RateLimit": '"resolvers";r=0;t=290'}, {"Retry-After": "45"}, {}]
+
+    def request():
+        headers, asked = answers.pop(0), httpx.Request("GET", "http://127.0.0.1/")
+        return httpx.Response(429 if headers else 200, headers=headers, request=asked).raise_for_status()
+
+    assert outages.patiently("", request).status_code == 200
+    assert pauses == [291, 45]
+
+
+def test_what_will_not_pass_is_not_waited_for(hub, published, pauses, monkeypatch):
+    with pytest.raises(GramletError, match="RevisionNotFound"):
+        Repository("org/model", "v2")
+    with pytest.raises(GramletError, match=r"absent\.json.*404"):
+        Repository("org/model").fetch("absent.json")
+    store, hub.token = Repository("org/model"), "made-up"
+    with pytest.raises(GramletError, match=r"401.*hf auth login"):
+        store.read("t.npy", 0, 8)
+
+    def no_network(*arguments, **options):
+        raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution")
+
+    monkeypatch.setattr(socket, "create_connection", no_network)
+    huggingface_hub.close_session()
+    with pytest.raises(GramletError, match=r"mistyped is neither a local path.*name resolution"):
+        gramlet.plan("mistyped")
+    assert not pauses
+
+
+def test_the_token_goes_to_the_hub_alone(hub, published, monkeypatch):
+    hub.token = "made-up"
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    (hub.commits["org/model", "main"][1] / "config.json").write_text("{}")
+    store = Repository("org/model")
+    assert store.read("config.json", 1, 1) + store.read("t.npy", 0, 8) == b"}" + published[:8]
+    store.fetch("t.npy")
+    assert {(visit.host, visit.token) for visit in hub.visits} == {
+        ("hub", "Bearer made-up"),
+        ("storage", None),
+    }
+
+
+def test_a_server_that_ignores_ranges_is_not_listened_to(hub, published, tmp_path):
+    os.truncate(tmp_path / "model/t.npy", 10**12)  # sparse; reading it would not end
+    hub.faults += ["whole"]
+    with pytest.raises(GramletError, match=r"ignores byte ranges.*hf download"):
+        Repository("org/model").read("t.npy", 0, 8)
+
+
+def test_another_clients_download_is_used_online_offline_and_in_an_outage(
+    hub, published, pauses, tmp_path, monkeypatch, caplog
+):
+    expected = data_files(gramlet.compress(tmp_path / "model", tmp_path / "local").path)
+    huggingface_hub.snapshot_download("org/model")
+    hub.go_down(503)
+    assert data_files(gramlet.compress("org/model", tmp_path / "outage").path) == expected
+    assert "Using the cached commit" in caplog.text
+    hub.come_up()
+    hub.visits.clear()
+    assert data_files(gramlet.compress("org/model", tmp_path / "online").path) == expected
+    assert len(hub.visits) == 1
+    go_offline(hub, monkeypatch)
+    assert data_files(gramlet.compress("org/model", tmp_path / "offline").path) == expected
+    assert not (hub.visits or pauses)
+
+
+def test_what_ran_once_runs_offline(hub, tmp_path, rng, monkeypatch):
+    layouts.deepseek(tmp_path / "model", rng)
+    hub.publish("org/model", tmp_path / "model")
+    hub.publish("org/pack", gramlet.compress(tmp_path / "model", tmp_path / "pack").path)
+    (tmp_path / "model/notes.txt").write_text("fetched")
+
+    def run():
+        (table, _), plan = gramlet.open("org/pack").values(), gramlet.plan("org/model")
+        return every_row(table).tobytes(), plan["revision"], plan["tables"][0]["rows"]
+
+    online = run()
+    Repository("org/model").fetch("notes.txt")
+    assert not huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).warnings
+    go_offline(hub, monkeypatch)
+    assert run() == online
+    assert huggingface_hub.hf_hub_download("org/model", "notes.txt")  # other clients find it too
+    with pytest.raises(GramletError, match="not in the cache, and HF_HUB_OFFLINE is set"):
+        gramlet.plan("org/other")
+    assert not hub.visits
+
+
+def test_notes_are_checked_bounded_and_not_of_bulk_reads(hub, published, tmp_path, monkeypatch):
+    def notes():
+        return {path: path.read_bytes() for path in (tmp_path / "hub-assets").rglob("notes/*")}
+
+    monkeypatch.setattr(cache, "ALL_NOTES", 2500)
+    Repository("org/model").read("t.npy", 200, 1000)
+    before = notes()
+    assert b"".join(copy_spans(Repository("org/model"), "t.npy", [(300, 1000)])) == published[300:1300]
+    assert notes() == before
+    for path, data in before.items():
+        path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    store = Repository("org/model")
+    for offset in range(200, 210):
+        assert store.read("t.npy", offset, 1000) == published[offset : offset + 1000]
+    assert sum(map(len, notes().values())) < 2500
+
+
+def test_ctrl_c_does_not_wait_for_a_silent_hub(hub, tmp_path):
+    (tmp_path / "model").mkdir()
+    np.lib.format.open_memmap(tmp_path / "model/t.npy", "w+", np.float16, (10**6, 64)).flush()
+    hub.publish("org/model", tmp_path / "model")
+    reading = threading.Event()
+
+    def fall_silent():
+        if len(hub.requests) >= 3:  # the sample is being read, on other threads
+            hub.go_down("silent")
+            reading.set()
+
+    hub.on_visit = fall_silent
+    environment = os.environ | hub.environment(tmp_path / "home") | {"HF_HUB_DOWNLOAD_TIMEOUT": "9999"}
+    command = [sys.executable, "-c", INTERRUPTIBLE, "compress", "org/model", tmp_path / "pack"]
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert reading.wait(60)
+            process.send_signal(signal.SIGINT)
+            assert (process.communicate(timeout=60)[1], process.returncode) == ("", 130)
+        finally:
+            process.kill()

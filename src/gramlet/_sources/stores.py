@@ -1,14 +1,20 @@
 """Byte ranges of the files in a local folder or in a Hub repository at one commit."""
 
 import os
-import re
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Protocol
 
 from gramlet._errors import GramletError
-from gramlet._hub import hub_errors, is_hub_id
+from gramlet._files import read_at
+from gramlet._hub import is_hub_id
+from gramlet._hub.cache import in_bulk
+from gramlet._hub.repository import Repository
+from gramlet._threads import Item, Result, map_ahead
 
-HUB_RETRIES = 8  # with back-off, about a minute
+LOCAL_READERS = 3
+HUB_READERS = 16  # a read spends most of its time waiting for the first byte
+COPY_BYTES = 2**23
 
 
 class Store(Protocol):
@@ -37,16 +43,16 @@ class LocalStore:
         self.folder = path if path.is_dir() else path.parent
         has_company = path.is_dir() or path.suffix.lower() == ".gguf"  # which may be one of several splits
         self.files = sorted(entry.name for entry in self.folder.iterdir()) if has_company else [path.name]
+        self._first_seen: dict[str, str] = {}  # each file's version
 
     def size(self, file: str) -> int:
         return (self.folder / file).stat().st_size
 
     def read(self, file: str, offset: int, length: int) -> bytes:
-        with (self.folder / file).open("rb") as stream:
-            stream.seek(offset)
-            data = stream.read(length)
-        if len(data) != length:
-            raise GramletError(f"{self.folder / file} is truncated: it ends before byte {offset + length:,}")
+        version = self._first_seen.setdefault(file, self.version(file))
+        data = read_at(self.folder / file, offset, length)
+        if self.version(file) != version:  # its header may no longer say where anything lies
+            raise GramletError(f"{self.folder / file} changed while it was being read")
         return data
 
     def fetch(self, file: str) -> Path:
@@ -57,59 +63,29 @@ class LocalStore:
         return f"{status.st_size}:{status.st_mtime_ns}"
 
 
-class HubStore:
-    """Range requests against one commit, so that a push during a long job cannot mix two tables."""
-
-    def __init__(self, repo: str, revision: str | None) -> None:
-        from huggingface_hub import model_info
-
-        self.location = repo
-        with hub_errors(f"{repo} is neither a local path nor a Hub model that can be reached"):
-            info = model_info(repo, revision=revision)
-        self.revision: str | None = info.sha
-        self.files = sorted(sibling.rfilename for sibling in info.siblings or ())
-        self._sizes: dict[str, int] = {}
-
-    def size(self, file: str) -> int:
-        if file not in self._sizes:
-            self.read(file, 0, 1)
-        return self._sizes[file]
-
-    def read(self, file: str, offset: int, length: int) -> bytes:
-        from huggingface_hub import constants, hf_hub_url
-        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
-
-        if length == 0:
-            return b""
-        wanted = f"{offset}-{offset + length - 1}"
-        with hub_errors(f"could not read {file} of {self.location} from the Hub"):
-            response = http_backoff(
-                "GET",
-                hf_hub_url(self.location, file, revision=self.revision),
-                headers={**build_hf_headers(), "Range": f"bytes={wanted}", "Accept-Encoding": "identity"},
-                timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
-                max_retries=HUB_RETRIES,
-            )
-            hf_raise_for_status(response)
-        served = re.fullmatch(rf"bytes {wanted}/(\d+)", response.headers.get("Content-Range", ""))
-        if not served or len(response.content) != length:
-            raise GramletError(f"the Hub answered with other bytes than {wanted} of {file}")
-        self._sizes[file] = int(served[1])
-        return response.content
-
-    def fetch(self, file: str) -> Path:
-        from huggingface_hub import hf_hub_download
-
-        with hub_errors(f"could not fetch {file} of {self.location} from the Hub"):
-            return Path(hf_hub_download(self.location, file, revision=self.revision))
-
-    def version(self, file: str) -> str:
-        return str(self.revision)
-
-
 def open_store(source: str | os.PathLike[str], revision: str | None = None) -> Store:
     if is_hub_id(source, revision):
-        return HubStore(str(source), revision)
+        return Repository(str(source), revision)
     if not Path(source).exists():
         raise GramletError(f"{source} does not exist")
     return LocalStore(Path(source))
+
+
+def readers(store: Store) -> int:
+    """How many reads to keep in flight."""
+    return HUB_READERS if isinstance(store, Repository) else LOCAL_READERS
+
+
+def read_through(store: Store, read: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """One pass over the bulk of a store, in order. It reads ahead, and leaves nothing in the Hub's cache."""
+    return map_ahead(in_bulk(read), items, readers(store), readers(store))
+
+
+def copy_spans(store: Store, file: str, spans: Iterable[tuple[int, int]]) -> Iterator[bytes]:
+    """The bytes of each (offset, length) in turn, in pieces that never cross from one to the next."""
+    pieces = (
+        (offset + start, min(COPY_BYTES, length - start))
+        for offset, length in spans
+        for start in range(0, length, COPY_BYTES)
+    )
+    return read_through(store, lambda piece: store.read(file, *piece), pieces)

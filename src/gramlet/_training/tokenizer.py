@@ -2,16 +2,15 @@
 
 import os
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from gramlet._decoder.checkpoint import TOKENIZER, TOKENIZER_CONFIG, read_tokenizer
 from gramlet._errors import GramletError
 from gramlet._files import read_json
-from gramlet._hub import hub_errors, is_hub_id
+from gramlet._hub import is_hub_id
+from gramlet._hub.repository import Repository
 from gramlet._text.passages import Passage
 
 END_OF_TEXT = "<|endoftext|>"
@@ -69,9 +68,8 @@ def _end_id(tokenizer: Tokenizer, token: str) -> int:
     return tokenizer.get_vocab()[token]
 
 
-def _download(repository: str) -> Path:
-    with hub_errors(f"the tokenizer {repository} is no file or folder, and the Hub did not give it"):
-        path = Path(hf_hub_download(repository, TOKENIZER))
-        with suppress(errors.RemoteEntryNotFoundError):
-            hf_hub_download(repository, TOKENIZER_CONFIG, revision=path.parent.name)  # lands beside it
-    return path
+def _download(name: str) -> Path:
+    repository = Repository(name)
+    if TOKENIZER_CONFIG in repository.files:
+        repository.fetch(TOKENIZER_CONFIG)  # lands beside it
+    return repository.fetch(TOKENIZER)

@@ -1,4 +1,4 @@
-"""Telling Hub ids from paths, and reporting the Hub's failures."""
+"""The Hugging Face Hub: telling its ids from paths, and reading its repositories."""
 
 import os
 import re

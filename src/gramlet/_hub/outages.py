@@ -1,0 +1,122 @@
+"""Which of the Hub's failures pass, and waiting for them to."""
+
+import logging
+import math
+import socket
+import ssl
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from gramlet._errors import GramletError
+from gramlet._threads import is_abandoned
+
+PATIENCE = 600  # seconds of pauses for one request; the Hub's rate limits have windows of 300
+LONGEST_PAUSE, NOTICE_SECONDS = 10, 30
+
+Answer = TypeVar("Answer")
+
+_last_notice = -math.inf
+
+
+def patiently(context: str, request: Callable[[], Answer], first_contact: bool = False) -> Answer:
+    """Repeat `request` through an outage. Any other failure is a GramletError that starts with `context`."""
+    waited = 0.0
+    for pause in _pauses():
+        try:
+            return request()
+        except hub_failures() as error:
+            failure = f"{context}: {describe(error)}"
+            if not is_outage(error, first_contact):
+                raise GramletError(failure) from error
+            if waited >= PATIENCE:
+                raise GramletError(f"{failure}, for {PATIENCE // 60} minutes on end") from error
+            pause = min(max(pause, _asked_pause(error)), PATIENCE - waited)
+        if pause:
+            _notify(f"{failure}. Trying again for up to {math.ceil((PATIENCE - waited) / 60)} min.")
+        time.sleep(pause)
+        waited += pause
+        if is_abandoned():
+            break
+    raise GramletError(failure)
+
+
+def hub_failures() -> tuple[type[Exception], ...]:
+    from huggingface_hub.utils import httpx
+
+    return httpx.HTTPError, httpx.InvalidURL, OSError, ValueError
+
+
+def is_outage(error: BaseException, first_contact: bool = False) -> bool:
+    """At `first_contact`, a 403 is a mirror's or a proxy's policy, and a failed look-up means no network."""
+    from huggingface_hub.errors import OfflineModeIsEnabled
+    from huggingface_hub.utils import httpx
+
+    if (response := response_of(error)) is not None:
+        if {"X-Error-Code", "X-Error-Message"} & {name.title() for name in response.headers}:
+            first_contact = True  # the Hub itself gives a reason, as it does for a gated model
+        status = response.status_code
+        return status in (408, 429) or status >= 500 or (status == 403 and not first_contact)
+    lasting: tuple[type[Exception], ...] = (
+        OfflineModeIsEnabled,
+        ssl.SSLCertVerificationError,
+        *((socket.gaierror, httpx.ProxyError, httpx.UnsupportedProtocol) if first_contact else ()),
+    )
+    passing = httpx.TransportError, ConnectionError, TimeoutError  # hf_xet raises the last two
+    causes = list(_causes(error))
+    return any(isinstance(c, passing) for c in causes) and not any(isinstance(c, lasting) for c in causes)
+
+
+def response_of(error: BaseException) -> Any:
+    """The HTTP answer behind an error, or None."""
+    return next((cause.response for cause in _causes(error) if hasattr(cause, "response")), None)
+
+
+def describe(error: BaseException) -> str:
+    """In a line, and without the address, which may be a signed one."""
+    from huggingface_hub.errors import OfflineModeIsEnabled
+
+    if any(isinstance(cause, OfflineModeIsEnabled) for cause in _causes(error)):
+        return "it is not in the cache, and HF_HUB_OFFLINE is set"
+    if (response := response_of(error)) is None:
+        *_, root = _causes(error)
+        return " ".join(str(root).split()) or type(root).__name__
+    status, headers = response.status_code, response.headers
+    reason = headers.get("X-Error-Message") or headers.get("X-Error-Code") or response.reason_phrase
+    needs_token = status == 401 or (status in (403, 404) and "Repo" in headers.get("X-Error-Code", ""))
+    advice = ". A private or gated model needs `hf auth login` or HF_TOKEN" if needs_token else ""
+    return f"the Hub answered {status} ({reason.rstrip('.')}){advice}"
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__ or (
+            error.args[0] if error.args and isinstance(error.args[0], OSError) else None
+        )
+
+
+def _pauses() -> Iterator[float]:
+    """The first is none: a signed address that has expired, or a dropped connection, is no outage."""
+    yield from (0, 1, 2, 4, 8)
+    while True:
+        yield LONGEST_PAUSE
+
+
+def _asked_pause(error: BaseException) -> float:
+    from huggingface_hub.utils import parse_ratelimit_headers
+
+    if (response := response_of(error)) is None:
+        return 0
+    if (limit := parse_ratelimit_headers(response.headers)) and not limit.remaining:
+        return limit.reset_in_seconds + 1
+    seconds = response.headers.get("Retry-After", "")
+    return float(seconds) if seconds.isdecimal() else 0
+
+
+def _notify(message: str) -> None:
+    """Once for all the threads that meet one outage, and now and then while it lasts."""
+    global _last_notice
+    if time.monotonic() - _last_notice >= NOTICE_SECONDS:
+        _last_notice = time.monotonic()
+        logging.getLogger("gramlet").warning(message)
