@@ -15,7 +15,7 @@ from benchmarks.codecs.error import gaussian, packed
 from benchmarks.codecs.figure import Figure
 from gramlet._kernels.cpu import Encoded
 from gramlet._pack import manifest, parts
-from gramlet._pack.writer import PackWriter
+from gramlet._pack.writer import PackWriter, Provenance
 
 WARM_ROWS = 2**23
 COLD_ROWS = 2**26  # 4.4 GB, so that read-ahead cannot win by caching the whole file
@@ -38,8 +38,8 @@ def large_pack(
         for file in entry.side_files:
             writer.write_file(file, (scratch / "pack" / file).read_bytes())
         for index in range(entry.blocks):
-            writer.write_block(0, index, block)
-        writer.finish()
+            writer.write_block(0, index, block, Provenance("", ""))
+        writer.finish(lambda finished: None)
     return writer.out
 
 

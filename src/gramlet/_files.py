@@ -7,7 +7,7 @@ import math
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -104,6 +104,17 @@ def write_text(text: str, path: Path) -> None:
 
 def write_json(contents: Mapping[str, Any], path: Path) -> None:
     write_text(json.dumps(contents, indent=2) + "\n", path)
+
+
+def read_journal(path: Path) -> Iterator[Any]:
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError):  # torn by a crash; its work is done again
+            yield json.loads(line)
+
+
+def add_to_journal(entry: Any, path: Path) -> None:
+    with path.open("a") as journal:
+        journal.write(f"\n{json.dumps(entry)}")  # leading, so that a torn line cannot swallow the next
 
 
 def json_object(text: str | bytes, place: object) -> dict[str, Any]:

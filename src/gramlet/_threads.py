@@ -1,55 +1,72 @@
-"""Reading ahead, on threads that never hold up Ctrl-C."""
+"""Working ahead, on threads that never hold up Ctrl-C."""
 
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
+from functools import partial
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Any, Self, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_worker = threading.local()
+_thread = threading.local()
+
+
+class Workers:
+    """A pool that is left at once. A ThreadPoolExecutor joins its threads, which may be deep in a timeout."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads, self._unstarted = threads, iter(range(threads))
+        self._tasks: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self.dismissed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.dismissed = True
+        for _ in range(self._threads):
+            self._tasks.put(None)
+
+    def submit(self, work: Callable[[], Result]) -> Future[Result]:
+        if self.dismissed:
+            raise CancelledError
+        if next(self._unstarted, None) is not None:
+            threading.Thread(target=self._serve, daemon=True).start()
+        self._tasks.put((work, future := Future[Result]()))
+        return future
+
+    def _serve(self) -> None:
+        _thread.workers = self
+        while task := self._tasks.get():
+            self._run(*task)
+            del task  # an idle thread must not hold a result
+
+    def _run(self, work: Callable[[], Result], future: Future[Result]) -> None:
+        try:
+            if self.dismissed:
+                raise CancelledError
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+
+def is_dismissed() -> bool:
+    """Whether this thread is one of some `Workers` that nobody waits for any more."""
+    return hasattr(_thread, "workers") and _thread.workers.dismissed
 
 
 def map_ahead(
     work: Callable[[Item], Result], items: Iterable[Item], threads: int, ahead: int
 ) -> Iterator[Result]:
-    """Results in order. A caller that leaves early does not wait for the work that is under way.
-
-    A ThreadPoolExecutor would: it joins its threads, even at exit, and one may be deep in a timeout.
-    """
-    waiting: SimpleQueue[tuple[Item, Future[Result]] | None] = SimpleQueue()
+    """Results in order. A pool's own `map` would start on every item at once, and hold all the results."""
     started: deque[Future[Result]] = deque()
-    left = threading.Event()
-
-    def serve() -> None:
-        _worker.left = left
-        while (task := waiting.get()) and not left.is_set():
-            item, future = task
-            try:
-                future.set_result(work(item))
-            except BaseException as error:
-                future.set_exception(error)
-            del task, future  # an idle thread must not hold a result
-
-    try:
-        for number, item in enumerate(items):
-            if number < threads:
-                threading.Thread(target=serve, daemon=True).start()
-            started.append(Future())
-            waiting.put((item, started[-1]))
+    with Workers(threads) as workers:
+        for item in items:
+            started.append(workers.submit(partial(work, item)))
             if len(started) > ahead:
                 yield started.popleft().result()
         while started:
             yield started.popleft().result()
-    finally:
-        left.set()
-        for _ in range(threads):
-            waiting.put(None)
-
-
-def is_abandoned() -> bool:
-    """Whether this thread works for a `map_ahead` whose caller has left."""
-    return hasattr(_worker, "left") and _worker.left.is_set()

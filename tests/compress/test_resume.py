@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 import tracemalloc
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,10 @@ from layouts import contents, every_row
 
 import gramlet
 from gramlet import GramletError
+from gramlet._compress import blocks
+from gramlet._metrics.request import Reader, ReaderRequest
 from gramlet._pack import parts, writer
+from gramlet._sources import sampling
 
 
 class Killed(BaseException):
@@ -171,6 +175,97 @@ def test_another_job_does_not_take_over_an_unfinished_pack(source, tmp_path):
 def test_a_source_that_changes_meanwhile_is_refused(source):
     with pytest.raises(GramletError, match="changed while"):
         compress(source, progress=lambda done, total: os.utime(source, ns=(0, 0)))
+
+
+def rewrite(source, rows):
+    """As from a backup, which keeps the file's time."""
+    before = source.stat()
+    while source.stat().st_ctime_ns == before.st_ctime_ns:  # the clock of files ticks every few milliseconds
+        np.load(source, mmap_mode="r+")[:] = rows
+        os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The first row of each block that is encoded."""
+    firsts, encode = [], blocks._encode
+    monkeypatch.setattr(blocks, "_encode", lambda b, *rest: firsts.append(b.ids.start) or encode(b, *rest))
+    return firsts
+
+
+@pytest.mark.parametrize("keeps_time", [False, True])
+def test_a_source_that_is_changed_and_restored_leaves_no_changed_row(keeps_time, source, expected):
+    rows, times = np.load(source), (source.stat().st_atime_ns, source.stat().st_mtime_ns)
+
+    def progress(done, total):
+        if done == 64:
+            rewrite(source, -rows)
+            os.utime(source, ns=times if keeps_time else (0, 0))
+
+    with pytest.raises(GramletError, match="changed"):
+        compress(source, progress=progress)
+    rewrite(source, rows)
+    os.utime(source, ns=times)
+    assert contents(compress(source).path) == expected
+
+
+def test_blocks_of_other_rows_are_encoded_again_and_no_others(
+    tmp_path, rng, small_parts, encoded, monkeypatch
+):
+    """The change lies outside the sample, and was there all through the first run."""
+    monkeypatch.setattr(sampling.take_sample, "__defaults__", (64 * 64,))
+    source, rows = tmp_path / "t.npy", rng.normal(size=(400, 64))
+    np.save(source, rows)
+    expected = contents(gramlet.compress(source, tmp_path / "clean", effort="fast").path)
+    rewrite(source, np.where(np.arange(400)[:, None] == 131, -rows, rows))
+    interrupt(source, after_rows=320)
+    rewrite(source, rows)
+    encoded.clear()
+    assert contents(compress(source).path) == expected
+    assert encoded == [128, 320, 384]
+
+
+def test_a_source_that_is_only_touched_costs_no_encoding(source, expected, encoded):
+    rows, touched = np.load(source), []
+
+    def touch(done, total):
+        if done == 64 and not touched:
+            touched.append(rewrite(source, rows))
+
+    assert contents(compress(source, progress=touch).path) == expected
+    assert encoded == list(range(0, 400, 64))
+    with pytest.raises(GramletError, match="keeps changing"):
+        compress(source, overwrite=True, progress=lambda done, total: rewrite(source, rows))
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_an_array_that_is_changed_and_restored_leaves_no_changed_row(killed, tmp_path, rng, small_parts):
+    rows = rng.normal(size=(800, 64))
+    expected = contents(gramlet.compress(rows, tmp_path / "clean", effort="fast").path)
+
+    def progress(done, total):
+        if done in (0, total):
+            rows[300:] *= -1
+        if done == total and killed:
+            raise Killed
+
+    with suppress(Killed):
+        gramlet.compress(rows, tmp_path / "pack", effort="fast", progress=progress)
+    if killed:
+        gramlet.compress(rows, tmp_path / "pack", effort="fast")
+    assert contents(tmp_path / "pack") == expected
+
+
+def test_exact_rows_are_not_recalled_from_a_changed_source(source, monkeypatch):
+    monkeypatch.setattr(sampling.take_sample, "__defaults__", (64 * 64,))
+    monkeypatch.setattr(ReaderRequest, "readers", lambda *_: [Reader(exact=np.array([131]))])
+    rows = np.load(source)
+    rewrite(source, np.where(np.arange(400)[:, None] == 131, -rows, rows))
+    interrupt(source, after_rows=64)
+    rewrite(source, rows)
+    with pytest.raises(GramletError, match="changed since"):
+        compress(source)
+    assert np.array_equal(compress(source, overwrite=True)["t"].lookup([131])[0], rows[131].astype("f4"))
 
 
 def test_two_runs_cannot_share_a_folder(source):

@@ -19,7 +19,8 @@ from mock_hub import OUTAGES
 
 import gramlet
 from gramlet import GramletError
-from gramlet._hub import cache, outages
+from gramlet._hub import cache, outages, read_ahead
+from gramlet._hub.read_ahead import Span
 from gramlet._hub.repository import Repository
 from gramlet._sources.stores import HUB_READERS, copy_spans
 
@@ -134,6 +135,34 @@ def test_reads_are_in_flight_together(hub, published):
     hub.on_visit = threading.Barrier(HUB_READERS, timeout=30).wait
     spans = [(n, 1) for n in range(2 * HUB_READERS)]
     assert b"".join(copy_spans(store, "t.npy", spans)) == published[: 2 * HUB_READERS]
+
+
+@pytest.mark.parametrize("held", [20_000, 1])
+def test_reading_ahead_gives_the_bytes_asked_for(held, hub, published, rng, monkeypatch):
+    for name, value in {
+        "CHUNK_BYTES": 700,
+        "SMALLEST_CHUNK": 64,
+        "HELD_BYTES": held,
+        "CHUNKS_AHEAD": 2,
+    }.items():
+        monkeypatch.setattr(read_ahead, name, value)
+    store, spans = Repository("org/model"), [Span("t.npy", 1000, 9000), Span("t.npy", 10_000, 999)]
+    with store.reading_through(spans):
+        for offset, length in rng.integers([500, 0], [11_000, 1500], (30, 2)).tolist():
+            assert store.read("t.npy", offset, length) == published[offset : offset + length]
+
+
+def test_reading_ahead_requests_each_byte_once_and_before_it_is_wanted(hub, published, monkeypatch):
+    monkeypatch.setattr(read_ahead, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(read_ahead, "SMALLEST_CHUNK", 1)
+    store = Repository("org/model")
+    store.size("t.npy")
+    together = threading.Barrier(read_ahead.CHUNKS_AHEAD, timeout=30)
+    hub.on_visit = together.wait
+    with store.reading_through([Span("t.npy", 7, length := 2 * together.parties * 1000 - 500)]):
+        data = b"".join(store.read("t.npy", offset, 1500) for offset in range(7, 7 + length, 1500))
+    assert data == published[7 : 7 + length]
+    assert sum(request.bytes for request in hub.requests) == length
 
 
 @pytest.mark.parametrize("outage", OUTAGES)

@@ -17,14 +17,11 @@ from gramlet._files import (
     require_space,
     safetensors_layout,
     sync,
-    write_at,
 )
 from gramlet._sources.fingerprint import fingerprint
 from gramlet._sources.scales import SCALE_SUFFIXES
-from gramlet._sources.stores import LocalStore
+from gramlet._sources.stores import LocalStore, copy_spans
 from gramlet._sources.tensors import Checkpoint, Tensor
-
-COPY_BYTES = 2**26
 
 
 class Backbone:
@@ -87,12 +84,11 @@ class Backbone:
                 raise GramletError(f"{tensor} has values of less than a byte, and shares {file} with a table")
             specs[tensor.name] = TensorSpec(tensor.dtype, tensor.shape, item_bytes)
         layout = safetensors_layout(specs, {"format": "pt"})
-        write_at(target, 0, layout.header)
-        for tensor in self.files[file]:
-            for start in range(0, tensor.size, COPY_BYTES):
-                data = tensor.store.read(file, tensor.offset + start, min(COPY_BYTES, tensor.size - start))
-                write_at(target, layout.offsets[tensor.name] + start, data)
-                advance(len(data))
+        target.write_bytes(layout.header)
+        tensors = sorted(self.files[file], key=lambda tensor: layout.offsets[tensor.name])
+        with target.open("ab") as stream:
+            for data in copy_spans(self.checkpoint.store, file, ((t.offset, t.size) for t in tensors)):
+                advance(stream.write(data))
         sync(target)
 
 

@@ -47,7 +47,7 @@ class Chooser:
         self.means = choose_means(matrix, sample)
         self._centres = self.means or Means.zero(matrix.width)
         self._width = matrix.width // matrix.slices
-        self._exact = None if reader.exact is None else ExactRows(reader.exact, _read(matrix, reader.exact))
+        self._exact = None if reader.exact is None else exact_rows_of(matrix, reader.exact)
         self._spectra: dict[tuple[int, ...], list[list[Spectrum]]] = {}
         picks = slice(None, None, max(SPARED_ROWS, len(sample.ids) * matrix.width // TRIAL_VALUES))
         self.trial = Sample(sample.ids[picks], sample.rows[picks])  # no basis is fitted to these
@@ -170,7 +170,8 @@ class Chooser:
             ]
 
 
-def _read(matrix: Matrix, ids: np.ndarray) -> np.ndarray:
+def exact_rows_of(matrix: Matrix, ids: np.ndarray) -> ExactRows:
     """Rows that lie near each other take one read, since on the Hub each is a request."""
     runs = np.split(ids, np.flatnonzero(np.diff(ids * matrix.width // NEARBY_VALUES)) + 1)
-    return np.concatenate([matrix.read(int(run[0]), int(run[-1]) + 1)[run - run[0]] for run in runs])
+    rows = [matrix.read(int(run[0]), int(run[-1]) + 1)[run - run[0]] for run in runs]
+    return ExactRows(ids, np.concatenate(rows))

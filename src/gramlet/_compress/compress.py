@@ -5,18 +5,16 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from gramlet._arguments import Location, warn_unused
 from gramlet._cards.credit import credit_of
 from gramlet._cards.kinds import pack_card
 from gramlet._codecs.catalogue import Format
 from gramlet._codecs.program import GAIN_BYTES, MAX_WIDTH, MIN_WIDTH
-from gramlet._compress.choice import Choice, Chooser
+from gramlet._compress.blocks import encode_tables
+from gramlet._compress.choice import Choice, Chooser, exact_rows_of
 from gramlet._compress.drafts import Draft, draft_table, dump_fit, read_fit
 from gramlet._errors import GramletError
 from gramlet._families.discovery import find_tables
@@ -27,15 +25,15 @@ from gramlet._metrics.tying import is_tied, tied_advice
 from gramlet._pack import manifest, writer
 from gramlet._pack.pack import Pack
 from gramlet._pack.side_files import dump_side_files
-from gramlet._progress import Odometer, Progress
+from gramlet._progress import Progress
 from gramlet._sources import memory
 from gramlet._sources.matrix import Matrix
 from gramlet._sources.sampling import take_sample
+from gramlet._sources.stores import TouchedError
 from gramlet._sources.tensors import Checkpoint
 from gramlet._text.inputs import existing_files
-from gramlet._threads import map_ahead
 
-READ_AHEAD = 3  # blocks that are fetched and widened while one is encoded
+RESTARTS = 3
 
 
 def compress(
@@ -87,19 +85,39 @@ def compress(
     warn_unused("on sign codes", effort=signs and effort != "default")
     cpu.isa()
     encoders, folder = cpu.thread_count(threads), Path(out)
-    checkpoint = open_source(source, tensor, revision)
-    matrices, credit = source_tables(checkpoint, tensor), credit_of(checkpoint)
-    writer.check_destination(folder, sum(record_bytes(matrix, wanted) for matrix in matrices), overwrite)
 
-    for matrix in matrices:
-        if is_tied(checkpoint, matrix) and not request.text:
-            warnings.warn(tied_advice(checkpoint, matrix, folder, revision), stacklevel=2)
+    def attempt() -> Pack:
+        checkpoint = open_source(source, tensor, revision)
+        matrices = source_tables(checkpoint, tensor)
+        writer.check_destination(folder, sum(record_bytes(matrix, wanted) for matrix in matrices), overwrite)
+        for matrix in matrices:
+            if is_tied(checkpoint, matrix) and not request.text:
+                warnings.warn(tied_advice(checkpoint, matrix, folder, revision), stacklevel=3)
+        _write_pack(checkpoint, matrices, folder, wanted, request, encoders, overwrite, progress)
+        return Pack(folder, threads)
 
+    for _ in range(RESTARTS):
+        with suppress(TouchedError):  # perhaps only by chmod: what was written is checked, and kept if right
+            return attempt()
+    return attempt()
+
+
+def _write_pack(
+    checkpoint: Checkpoint,
+    matrices: list[Matrix],
+    folder: Path,
+    wanted: Format,
+    request: ReaderRequest,
+    threads: int,
+    overwrite: bool,
+    progress: Progress | None,
+) -> None:
+    credit = credit_of(checkpoint)
     settings, versions = " ".join([str(wanted), *request.flags()]), _versions(checkpoint, matrices, request)
     begun = writer.unfinished_tables(folder, settings, versions)
     drafts = list(_recalled_drafts(folder, matrices, wanted)) if len(begun) == len(matrices) else []
     if [draft.entry.id for draft in drafts] != begun or not drafts:
-        drafts = list(_new_drafts(matrices, wanted, request.readers(checkpoint, matrices), encoders))
+        drafts = list(_new_drafts(matrices, wanted, request.readers(checkpoint, matrices), threads))
     fits = {
         writer.side_name(n, "fit"): dump_fit(d)
         for n, d in enumerate(drafts)
@@ -110,11 +128,13 @@ def compress(
     )
     pack = writer.PackWriter(folder, whole, settings, versions, fits)
     with pack.resuming(overwrite):
-        _encode_missing_blocks(pack, matrices, drafts, encoders, progress)
+        for draft in drafts:
+            for file, data in dump_side_files(*draft).items():
+                pack.write_file(file, data)
+        encode_tables(pack, matrices, drafts, threads, progress)
         if _versions(checkpoint, matrices, request) != versions:
             raise GramletError(f"{checkpoint} changed while it was being compressed")
         pack.finish(lambda finished: pack_card(finished, credit).write(folder))
-    return Pack(folder, threads)
 
 
 def open_source(
@@ -170,32 +190,9 @@ def _recalled_drafts(folder: Path, matrices: list[Matrix], wanted: Format) -> It
             choice = Choice(Chooser(matrix, sample, Reader(), 1).plain(wanted))
         else:
             return
-        with suppress(ValueError):  # the fit is another table's
+        with suppress(ValueError, IndexError):  # the fit is another table's
+            if exact := choice.coding.exact:  # no block holds them, so no block's checksum vouches for them
+                choice = choice._replace(
+                    coding=replace(choice.coding, exact=exact_rows_of(matrix, exact.ids))
+                )
             yield draft_table(index, matrix, sample, wanted, choice)
-
-
-def _encode_missing_blocks(
-    pack: writer.PackWriter,
-    matrices: list[Matrix],
-    drafts: list[Draft],
-    threads: int,
-    progress: Progress | None,
-) -> None:
-    advance = Odometer(sum(matrix.rows for matrix in matrices), progress)
-    advance(sum(len(drafts[index].entry.block_range(block)) for index, block in pack.written))
-    for index, (matrix, (entry, coding)) in enumerate(zip(matrices, drafts, strict=True)):
-        for file, data in dump_side_files(entry, coding).items():
-            pack.write_file(file, data)
-        missing = {
-            block: entry.block_range(block)
-            for block in range(entry.blocks)
-            if (index, block) not in pack.written
-        }
-        blocks = map_ahead(partial(_read, matrix), missing.values(), READ_AHEAD, READ_AHEAD)
-        for (block, ids), rows in zip(missing.items(), blocks, strict=True):
-            pack.write_block(index, block, cpu.encode(coding, rows, ids.start, threads))
-            advance(len(rows))
-
-
-def _read(matrix: Matrix, ids: range) -> np.ndarray:
-    return matrix.read(ids.start, ids.stop)

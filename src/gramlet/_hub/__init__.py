@@ -2,23 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from gramlet._errors import GramletError
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-
-
-@contextmanager
-def hub_errors(context: str) -> Iterator[None]:
-    from huggingface_hub.utils import httpx
-
-    try:
-        yield
-    except (httpx.HTTPError, OSError, ValueError) as error:
-        raise GramletError(f"{context}: {' '.join(str(error).split())}") from error
 
 
 def is_hub_id(source: str | os.PathLike[str], revision: str | None = None) -> bool:

@@ -7,37 +7,17 @@ these, whatever ran once runs offline, although it never downloaded a file that 
 import functools
 import hashlib
 import re
-import threading
 import zlib
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 from gramlet._errors import GramletError
 from gramlet._files import write_text
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
-LARGEST_NOTE, ALL_NOTES = 2**25, 2**28  # bytes; the second is for one commit
+ALL_NOTES = 2**28  # bytes for one commit
+SMALL_NOTE = 2**16  # half the room is kept for such, so that a large sample cannot crowd out a model's
 CHECKSUM_BYTES = 4
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-_thread = threading.local()
-
-
-def in_bulk(read: Callable[[Item], Result]) -> Callable[[Item], Result]:
-    """`read`, leaving no notes."""
-
-    def unnoted(item: Item) -> Result:
-        _thread.in_bulk = True
-        try:
-            return read(item)
-        finally:
-            _thread.in_bulk = False
-
-    return unnoted
 
 
 def cached_commit(repo: str, revision: str) -> str | None:
@@ -77,7 +57,7 @@ class Cache:
 
     def note(self, data: bytes, *key: object) -> bytes:
         with suppress(OSError):
-            if not getattr(_thread, "in_bulk", False) and len(data) <= min(LARGEST_NOTE, self._room):
+            if len(data) <= self._room - (ALL_NOTES // 2 if len(data) > SMALL_NOTE else 0):
                 self._room -= len(data)
                 self._notes.mkdir(parents=True, exist_ok=True)
                 self._path(key).write_bytes(_checksum(key, data) + data)  # a torn one fails its checksum

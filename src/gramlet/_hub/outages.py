@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from gramlet._errors import GramletError
-from gramlet._threads import is_abandoned
+from gramlet._threads import is_dismissed
 
 PATIENCE = 600  # seconds of pauses for one request; the Hub's rate limits have windows of 300
 LONGEST_PAUSE, NOTICE_SECONDS = 10, 30
@@ -36,7 +36,7 @@ def patiently(context: str, request: Callable[[], Answer], first_contact: bool =
             _notify(f"{failure}. Trying again for up to {math.ceil((PATIENCE - waited) / 60)} min.")
         time.sleep(pause)
         waited += pause
-        if is_abandoned():
+        if is_dismissed():
             break
     raise GramletError(failure)
 

@@ -5,7 +5,8 @@ import logging
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urljoin, urlsplit
@@ -14,8 +15,11 @@ from gramlet._errors import GramletError
 from gramlet._files import read_at
 from gramlet._hub.cache import COMMIT, Cache, cached_commit
 from gramlet._hub.outages import Answer, describe, hub_failures, patiently
+from gramlet._hub.read_ahead import CHUNKS_AHEAD, ReadAhead, Span
+from gramlet._threads import Workers, map_ahead
 
 WEIGHTS = (".safetensors", ".gguf", ".npy")
+DOWNLOADS = 8  # whole files at once, as in the Hub's own client
 
 
 class Address(NamedTuple):
@@ -40,10 +44,11 @@ class Repository:
         self._sizes: dict[str, int] = {}
         self._addresses: dict[str, Address] = {}
         self._resolving: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._ahead: ReadAhead | None = None
 
     def size(self, file: str) -> int:
-        if (whole := self._cache.snapshot / file).is_file():
-            return whole.stat().st_size
+        if self._has_whole(file):
+            return (self._cache.snapshot / file).stat().st_size
         if file not in self._sizes:
             noted = self._cache.recall("size", file) or self._cache.note(
                 b"%d" % self._ask("read", file, lambda: self._request_size(file)), "size", file
@@ -52,17 +57,33 @@ class Repository:
         return self._sizes[file]
 
     def read(self, file: str, offset: int, length: int) -> bytes:
+        """For a header or a sample, which the cache then keeps; or for what is being read through."""
+        if length == 0 or self._has_whole(file):
+            return self.read_once(file, offset, length)
+        return (
+            (self._ahead and self._ahead.read(Span(file, offset, length)))
+            or self._cache.recall(file, offset, length)
+            or self._cache.note(self.read_once(file, offset, length), file, offset, length)
+        )
+
+    def read_once(self, file: str, offset: int, length: int) -> bytes:
+        """Leaves nothing in the cache."""
         if length == 0:
             return b""
-        if (whole := self._cache.snapshot / file).is_file():
-            return read_at(whole, offset, length)
-        if offset + length > self.size(file):
-            raise GramletError(
-                f"{file} of {self.location} is truncated: it ends before byte {offset + length:,}"
-            )
-        return self._cache.recall(file, offset, length) or self._cache.note(
-            self._ask("read", file, lambda: self._request(file, offset, length)[0]), file, offset, length
-        )
+        if (end := offset + length) > self.size(file):
+            raise GramletError(f"{file} of {self.location} is truncated: it ends before byte {end:,}")
+        if self._has_whole(file):
+            return read_at(self._cache.snapshot / file, offset, length)
+        return self._ask("read", file, lambda: self._request(file, offset, length)[0])
+
+    @contextmanager
+    def reading_through(self, spans: Sequence[Span]) -> Iterator[None]:
+        with Workers(CHUNKS_AHEAD) as workers:
+            self._ahead = ReadAhead(self.read_once, spans, workers)
+            try:
+                yield
+            finally:
+                self._ahead = None
 
     def fetch(self, file: str) -> Path:
         """Where the whole file lies in the Hub's cache, among those of the same commit."""
@@ -72,8 +93,14 @@ class Repository:
             self._ask("fetch", file, lambda: hf_hub_download(self.location, file, revision=self.revision))
         )
 
+    def fetch_all(self, files: Iterable[str]) -> list[Path]:
+        return list(map_ahead(self.fetch, files, DOWNLOADS, DOWNLOADS))
+
     def version(self, file: str) -> str:
         return self._cache.commit
+
+    def _has_whole(self, file: str) -> bool:
+        return (self._cache.snapshot / file).is_file()
 
     def _ask(self, verb: str, file: str, request: Callable[[], Answer]) -> Answer:
         return patiently(f"could not {verb} {file} of {self.location} from the Hub", request)

@@ -1,5 +1,6 @@
 """A whole pack: opening it, and describing it."""
 
+import fnmatch
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -7,7 +8,8 @@ from typing import Any
 
 from gramlet._arguments import Location
 from gramlet._errors import GramletError, UnknownTableError
-from gramlet._hub import hub_errors, is_hub_id
+from gramlet._hub import is_hub_id
+from gramlet._hub.repository import Repository
 from gramlet._kernels import cpu
 from gramlet._pack.manifest import CALIBRATIONS, MANIFEST, Manifest, TableEntry, read_manifest
 from gramlet._pack.table import Table
@@ -71,14 +73,12 @@ def _locate(pack: Location, revision: str | None, level: int | None) -> Path:
         if not Path(pack).is_dir():
             raise GramletError(f"{pack} is not a pack: there is no such folder")
         return Path(pack)
-    from huggingface_hub import hf_hub_download, snapshot_download
-
-    with hub_errors(f"{pack} is neither a local folder nor a pack on the Hub that can be reached"):
-        folder = Path(
-            hf_hub_download(str(pack), MANIFEST, revision=revision)
-        ).parent  # named after its commit
-        files = [*up_to(level, read_manifest(folder)).files, CALIBRATIONS]
-        snapshot_download(str(pack), revision=folder.name, allow_patterns=files)
+    repository = Repository(str(pack), revision)
+    if MANIFEST not in repository.files:
+        raise GramletError(f"{pack} is not a pack: it has no {MANIFEST}")
+    folder = repository.fetch(MANIFEST).parent
+    calibrations = fnmatch.filter(repository.files, CALIBRATIONS)
+    repository.fetch_all([*up_to(level, read_manifest(folder)).files, *calibrations])
     return folder
 
 

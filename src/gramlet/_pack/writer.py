@@ -15,7 +15,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gramlet._errors import GramletError
-from gramlet._files import LOCK, explain_full_disk, locked, require_space, sync, write_at
+from gramlet._files import (
+    LOCK,
+    add_to_journal,
+    explain_full_disk,
+    locked,
+    read_journal,
+    require_space,
+    sync,
+    write_at,
+)
 from gramlet._kernels.cpu import Encoded, split_tiers
 from gramlet._pack import parts
 from gramlet._pack.manifest import (
@@ -41,6 +50,13 @@ def side_name(table: int, kind: str) -> str:
     return f"table-{table:03}.{kind}.safetensors"
 
 
+class Provenance(NamedTuple):
+    """Of a block's rows."""
+
+    stamp: str  # of the source's files as they were read
+    rows_crc32: str
+
+
 class Written(NamedTuple):
     """A line of the journal."""
 
@@ -49,6 +65,8 @@ class Written(NamedTuple):
     crc32: list[str]  # for each tier
     energy: float
     squared_errors: list[float]  # for each level
+    stamp: str = ""  # earlier releases wrote neither
+    rows_crc32: str = ""
 
 
 def check_destination(out: Path, needed_bytes: int, overwrite: bool) -> None:
@@ -68,7 +86,7 @@ def check_destination(out: Path, needed_bytes: int, overwrite: bool) -> None:
 
 def unfinished_tables(out: Path, settings: str, versions: Mapping[str, str]) -> list[str]:
     """The ids of the tables that an earlier run with these settings and source files began."""
-    match next(_read_journal(out / STAGING / JOURNAL), None):
+    match next(read_journal(out / STAGING / JOURNAL), None):
         case {"settings": began, "source": source, "tables": list(ids)} if (began, source) == (
             settings,
             versions,
@@ -114,16 +132,26 @@ class PackWriter:
     def write_file(self, name: str, data: bytes) -> None:
         (self.staging / name).write_bytes(data)
 
-    def write_block(self, index: int, block: int, encoded: Encoded) -> None:
+    def write_block(self, index: int, block: int, encoded: Encoded, provenance: Provenance) -> None:
         table = self.draft.tables[index]
         tiers = split_tiers(table.levels, encoded.records)
         for tier, records in enumerate(tiers):
             file, offset = parts.block_offset(table, tier, block)
             write_at(self.staging / file, offset, records)
-        entry = Written(index, block, list(map(crc32, tiers)), encoded.energy, encoded.squared_errors)
-        with (self.staging / JOURNAL).open("a") as journal:
-            journal.write(f"\n{json.dumps(entry)}")  # leading, so that a torn line cannot swallow the next
-        self.written[index, block] = entry
+        checksums = list(map(crc32, tiers))
+        self._note(Written(index, block, checksums, encoded.energy, encoded.squared_errors, *provenance))
+
+    def confirm_block(self, index: int, block: int, provenance: Provenance) -> bool:
+        """Whether the block is written already, and from the same rows."""
+        entry = self.written.get((index, block))
+        if not (entry and entry.rows_crc32 and entry.rows_crc32 == provenance.rows_crc32):
+            return False
+        self._note(entry._replace(stamp=provenance.stamp))
+        return True
+
+    def _note(self, entry: Written) -> None:
+        add_to_journal(entry, self.staging / JOURNAL)
+        self.written[entry.table, entry.block] = entry
 
     def finish(self, write_card: Callable[[Manifest], None]) -> Manifest:
         tables = tuple(self._finished(index, table) for index, table in enumerate(self.draft.tables))
@@ -162,7 +190,7 @@ class PackWriter:
 
     def _resume(self, overwrite: bool) -> None:
         journal = self.staging / JOURNAL
-        job, *entries = list(_read_journal(journal)) or [None]
+        job, *entries = list(read_journal(journal)) or [None]
         if job != self._job:
             if isinstance(job, dict) and not overwrite:
                 raise GramletError(
@@ -185,7 +213,7 @@ class PackWriter:
                 for index, part in enumerate(files):
                     write_at(self.staging / part.file, 0, parts.part_layout(table, tier, index).header)
         # After a power cut the journal may be ahead of the data, so trust only what reads back.
-        for entry in (Written(*fields) for fields in entries):
+        for entry in {(fields[0], fields[1]): Written(*fields) for fields in entries}.values():
             table = self.draft.tables[entry.table]
             found = (
                 parts.read_unchecked(self.staging, table, t, entry.block) for t in range(len(table.tiers))
@@ -199,12 +227,6 @@ class PackWriter:
         if job.get("settings") != self._job["settings"]:
             return f"with other settings: pass {job.get('settings')} to resume it"
         return "of other tables, or of source files that have changed since: restore them to resume it"
-
-
-def _read_journal(path: Path) -> Iterator[Any]:
-    for line in path.read_bytes().splitlines() if path.exists() else ():
-        with suppress(ValueError):  # torn by a crash; its block is encoded again
-            yield json.loads(line)
 
 
 def _remove_data_files(folder: Path) -> None:

@@ -1,16 +1,16 @@
 """A small, repeatable sample of a table, taken in few enough reads to suit the Hub."""
 
 import itertools
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
 from gramlet._sources.matrix import Matrix
+from gramlet._threads import map_ahead
 
 SAMPLE_VALUES = 2**23
 RUNS, RUNS_PER_HEAD = 64, 4  # at least
-READERS = 8
+READERS = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,8 +23,9 @@ def take_sample(matrix: Matrix, values: int = SAMPLE_VALUES) -> Sample:
     """Runs of rows spread evenly over each hash head. A small table is read whole."""
     wanted = values // matrix.width
     runs = [range(matrix.rows)] if matrix.rows <= wanted else _spread(matrix, wanted)
-    with ThreadPoolExecutor(READERS) as pool:
-        rows = np.concatenate(list(pool.map(lambda run: matrix.read(run.start, run.stop), runs)))
+    rows = np.concatenate(
+        list(map_ahead(lambda run: matrix.read(run.start, run.stop), runs, READERS, len(runs)))
+    )
     return Sample(np.concatenate([np.arange(run.start, run.stop) for run in runs]), rows)
 
 

@@ -1,18 +1,19 @@
 """Byte ranges of the files in a local folder or in a Hub repository at one commit."""
 
+import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Protocol
 
 from gramlet._errors import GramletError
 from gramlet._files import read_at
 from gramlet._hub import is_hub_id
-from gramlet._hub.cache import in_bulk
+from gramlet._hub.read_ahead import Span
 from gramlet._hub.repository import Repository
-from gramlet._threads import Item, Result, map_ahead
+from gramlet._threads import map_ahead
 
-LOCAL_READERS = 3
 HUB_READERS = 16  # a read spends most of its time waiting for the first byte
 COPY_BYTES = 2**23
 
@@ -30,7 +31,11 @@ class Store(Protocol):
         """Where the whole file lies on this machine, after a download if it takes one."""
 
     def version(self, file: str) -> str:
-        """Changes whenever the file may have."""
+        """Changes when the file does, unless it is given back its size and time."""
+
+
+class TouchedError(GramletError):
+    """A file has its old size and time, but was written, renamed, linked or given other permissions."""
 
 
 class LocalStore:
@@ -43,24 +48,38 @@ class LocalStore:
         self.folder = path if path.is_dir() else path.parent
         has_company = path.is_dir() or path.suffix.lower() == ".gguf"  # which may be one of several splits
         self.files = sorted(entry.name for entry in self.folder.iterdir()) if has_company else [path.name]
-        self._first_seen: dict[str, str] = {}  # each file's version
+        self._first_seen: dict[str, os.stat_result] = {}
 
     def size(self, file: str) -> int:
         return (self.folder / file).stat().st_size
 
     def read(self, file: str, offset: int, length: int) -> bytes:
-        version = self._first_seen.setdefault(file, self.version(file))
+        self._unchanged(file)
         data = read_at(self.folder / file, offset, length)
-        if self.version(file) != version:  # its header may no longer say where anything lies
-            raise GramletError(f"{self.folder / file} changed while it was being read")
+        self._unchanged(file)
         return data
 
     def fetch(self, file: str) -> Path:
         return self.folder / file
 
     def version(self, file: str) -> str:
+        return _version(self._unchanged(file))
+
+    def stamp(self, file: str) -> int:
+        """The time of its last change of any kind, which no program can set back."""
+        if (stamp := self._unchanged(file).st_ctime_ns) != self._first_seen[file].st_ctime_ns:
+            raise TouchedError(f"{self.folder / file} keeps changing while it is being read")
+        return stamp
+
+    def _unchanged(self, file: str) -> os.stat_result:
         status = (self.folder / file).stat()
-        return f"{status.st_size}:{status.st_mtime_ns}"
+        if _version(self._first_seen.setdefault(file, status)) != _version(status):
+            raise GramletError(f"{self.folder / file} changed while it was being read")  # so may its header
+        return status
+
+
+def _version(status: os.stat_result) -> str:
+    return f"{status.st_size}:{status.st_mtime_ns}"
 
 
 def open_store(source: str | os.PathLike[str], revision: str | None = None) -> Store:
@@ -71,14 +90,22 @@ def open_store(source: str | os.PathLike[str], revision: str | None = None) -> S
     return LocalStore(Path(source))
 
 
-def readers(store: Store) -> int:
-    """How many reads to keep in flight."""
-    return HUB_READERS if isinstance(store, Repository) else LOCAL_READERS
+def stamp_of(store: Store, files: Iterable[str]) -> str:
+    """Equal stamps prove equal contents, as `version` does not. It is empty where nothing can."""
+    if not isinstance(store, LocalStore):
+        return store.revision or ""
+    stamps = [(file, store.stamp(file)) for file in sorted(files)]
+    return hashlib.sha256(repr(stamps).encode()).hexdigest()[:16]
 
 
-def read_through(store: Store, read: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """One pass over the bulk of a store, in order. It reads ahead, and leaves nothing in the Hub's cache."""
-    return map_ahead(in_bulk(read), items, readers(store), readers(store))
+def fetch_all(store: Store, files: Iterable[str]) -> None:
+    if isinstance(store, Repository):
+        store.fetch_all(files)
+
+
+def reading_through(store: Store, spans: Sequence[Span]) -> AbstractContextManager[None]:
+    """While each of these is read from front to back. The system does as much for a local file."""
+    return store.reading_through(spans) if isinstance(store, Repository) else nullcontext()
 
 
 def copy_spans(store: Store, file: str, spans: Iterable[tuple[int, int]]) -> Iterator[bytes]:
@@ -88,4 +115,6 @@ def copy_spans(store: Store, file: str, spans: Iterable[tuple[int, int]]) -> Ite
         for offset, length in spans
         for start in range(0, length, COPY_BYTES)
     )
-    return read_through(store, lambda piece: store.read(file, *piece), pieces)
+    if isinstance(store, Repository):
+        return map_ahead(lambda piece: store.read_once(file, *piece), pieces, HUB_READERS, HUB_READERS)
+    return (store.read(file, *piece) for piece in pieces)

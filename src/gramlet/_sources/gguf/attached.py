@@ -15,6 +15,7 @@ from gramlet._pack.manifest import MANIFEST, PACK_FOLDER, read_manifest
 from gramlet._pack.pack import Pack, up_to
 from gramlet._sources.gguf.header import Value
 from gramlet._sources.gguf.splits import ATTACHMENT
+from gramlet._sources.stores import fetch_all
 from gramlet._sources.tensors import Checkpoint
 
 VERSION = 1
@@ -48,6 +49,5 @@ def own_pack(model: Checkpoint, threads: int | None = None, level: int | None = 
     manifest = read_manifest(folder)
     if [entry.id for entry in manifest.tables] != ids:
         raise GramletError(f"{folder} is not the pack that was attached to {model}: attach it again")
-    for file in up_to(level, manifest).files:
-        model.store.fetch(f"{PACK_FOLDER}/{file}")
+    fetch_all(model.store, (f"{PACK_FOLDER}/{file}" for file in up_to(level, manifest).files))
     return Pack(folder, threads, level)

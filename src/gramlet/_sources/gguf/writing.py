@@ -5,14 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from gramlet._sources.gguf.header import Entry, Header
-from gramlet._sources.stores import Store
-
-COPY_BYTES = 2**26
+from gramlet._sources.stores import Store, copy_spans
 
 
 def stored_bytes(store: Store, file: str, entry: Entry) -> Iterator[bytes]:
-    for start in range(0, entry.size, COPY_BYTES):
-        yield store.read(file, entry.offset + start, min(COPY_BYTES, entry.size - start))
+    return copy_spans(store, file, [(entry.offset, entry.size)])
 
 
 def write_gguf(
