@@ -45,7 +45,7 @@ def test_a_pack_on_the_hub_opens_at_a_revision(hub, tmp_path, rng):
     ("pack", "options", "warning"),
     [
         ("cp", {"deeper": "disk"}, "deeper has no effect on a table of one level"),
-        ("ladder", {"policy": "gate", "recompute_gate": True}, "policy and recompute_gate have no effect"),
+        ("ladder", {"policy": "gate", "recompute_gate": False}, "policy and recompute_gate have no effect"),
         (None, {"placement": "disk"}, "placement has no effect without a pack"),
     ],
 )

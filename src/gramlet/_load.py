@@ -21,7 +21,7 @@ def load_model(
     deeper: str | None = None,
     bits_read: float | None = None,
     policy: str = "damage",
-    recompute_gate: bool = False,
+    recompute_gate: bool = True,
     dtype: Any = None,
     device_map: Any = None,
     threads: int | None = None,
@@ -41,7 +41,7 @@ def load_model(
         deeper: where a ladder's deeper levels go; by default, with level 1.
         bits_read: the mean of a calibrated ladder's levels to read per lookup; by default, all.
         policy: which lookups read deeper: "damage", "gate", "frequency" or "random".
-        recompute_gate: from the refined rows. It costs a second projection, and pays at high budgets.
+        recompute_gate: if false, gates stay at level 1. That saves a projection, and keeps their error.
         dtype, device_map: of the backbone, as in transformers' `from_pretrained`.
         threads: for large lookups; by default, one for each core.
         revision: a branch, tag or commit, for a checkpoint on the Hub.
@@ -54,7 +54,9 @@ def load_model(
     resolve(placement, deeper)
     calibration.check_policy(policy)
     if bits_read in (None, 1):
-        warn_unused("without a bits_read above 1", policy=policy != "damage", recompute_gate=recompute_gate)
+        warn_unused(
+            "without a bits_read above 1", policy=policy != "damage", recompute_gate=not recompute_gate
+        )
     source = open_model(checkpoint, revision)
     if base is not None and not is_adapter(source):
         raise GramletError(f"`base` is the model for an X-GRAM adapter, and {source} is not an adapter")

@@ -120,6 +120,8 @@ def test_a_ladder_is_swept_at_equal_reads(world, kind):
     correlations = [gates["level_1_correlation"]["ladder"] for gates in results["text"]["gates"].values()]
     assert len(correlations) == {"engram": 2, "longcat": 0, "qwen_exp": 1}[kind]
     assert all(0.5 < correlation < 1 for correlation in correlations)
+    # Random weights give scores that are as often negative as positive.
+    assert all(abs(gates["mean"] - 0.5) < 0.1 for gates in results["text"]["gates"].values())
 
 
 class Page(HTMLParser):

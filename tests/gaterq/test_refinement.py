@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -57,29 +58,43 @@ def test_a_request_depends_on_neither_its_neighbours_nor_later_tokens(world, kin
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_whole_budget_with_a_recomputed_gate_is_the_whole_pack(world, kind):
+def test_the_whole_budget_is_the_whole_pack(world, kind):
     made = world(kind)
     whole = gramlet.load_model(made.model, made.ladder)
-    model = gramlet.load_model(made.model, made.ladder, bits_read=4, recompute_gate=True)
+    model = gramlet.load_model(made.model, made.ladder, bits_read=4)
     assert torch.equal(logits(model, TOKENS), logits(whole, TOKENS))
     assert bits_read(model) == bits_read(whole) == 4
 
 
-def test_transformers_qwen_takes_its_gate_from_level_one_and_its_value_from_deeper(world):
+def test_transformers_qwen_can_keep_its_gate_at_level_one(world):
     made = world("qwen_exp")
     pack = gramlet.open(made.ladder)
     (table,), stock, ids = pack.values(), stock_on_decoded_rows(made.model, pack), []
     layer = stock.model.layers[0].ple
     layer.ple_embedding.ngram_embedding.register_forward_pre_hook(lambda module, given: ids.append(given[0]))
     layer.key_proj.register_forward_pre_hook(lambda module, given: table.lookup(ids[-1], level=1).flatten(-2))
-    model = gramlet.load_model(made.model, made.ladder, bits_read=4)
+    model = gramlet.load_model(made.model, made.ladder, bits_read=4, recompute_gate=False)
     torch.testing.assert_close(logits(model, TOKENS), logits(stock, TOKENS), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["engram", "qwen", "qwen_exp"])
+def test_a_budget_is_the_plain_model_on_the_rows_that_it_read(world, kind):
+    made = world(kind)
+    model = gramlet.load_model(made.model, made.ladder, bits_read=1.3, policy="gate")
+    plain, read = gramlet.load_model(made.model, made.ladder), []
+    for table in model.pack_tables.values():
+        table._refine = lambda *given, refine=table._refine: read.append(given[2]) or refine(*given)
+    found = logits(model, TOKENS)
+    assert all(levels.min() == 1 < levels.max() for levels in read)
+    for table, levels in zip(plain.pack_tables.values(), read, strict=True):
+        table.lookup = partial(table.lookup, level=levels)
+    torch.testing.assert_close(found, logits(plain, TOKENS), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("kind", ["engram", "qwen"])
 def test_the_highest_gates_are_the_ones_refined(world, kind):
     made = world(kind)
-    model = gramlet.load_model(made.model, made.ladder, bits_read=1.7, policy="gate")
+    model = gramlet.load_model(made.model, made.ladder, bits_read=1.7, policy="gate", recompute_gate=False)
     layer = next(iter(memories_of(model).values()))
     table, timeline = layer.table.table, Timeline(TOKENS, len(WORDS))
     hidden, ids = (
@@ -146,7 +161,8 @@ def test_an_attached_checkpoint_keeps_its_thresholds_and_can_be_calibrated(world
     expected = logits(gramlet.load_model(made.model, made.ladder, bits_read=1.5), TOKENS)
     assert torch.equal(logits(gramlet.load_model(attached, bits_read=1.5), TOKENS), expected)
     assert "level 4" in cli("calibrate", attached, "--text", made.text, "--context", 16).stdout
-    assert not torch.equal(logits(gramlet.load_model(attached, bits_read=1.5), TOKENS), expected)
+    own, original = (next(pack.glob("calibration-*")) for pack in (attached / "pack", made.ladder))
+    assert own.name == original.name and own.read_bytes() != original.read_bytes()
     assert torch.equal(logits(gramlet.load_model(made.model, made.ladder, bits_read=1.5), TOKENS), expected)
 
 

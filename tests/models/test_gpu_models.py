@@ -50,7 +50,7 @@ def calibrated(tmp_path_factory):
     [
         ("engram", {}),
         ("engram", {"bits_read": 1.5}),
-        ("engram", {"bits_read": 2.5, "policy": "gate", "recompute_gate": True}),
+        ("engram", {"bits_read": 2.5, "policy": "gate", "recompute_gate": False}),
         ("qwen", {"bits_read": 1.5, "dtype": "bfloat16"}),
         ("longcat", {"bits_read": 1.5, "policy": "frequency"}),
         ("qwen_exp", {"bits_read": 1.5}),
@@ -84,7 +84,7 @@ def test_no_shape_and_no_branch_depends_on_a_score(policy, calibrated, device):
     ids, gate, hidden = (tensor.to(device) for tensor in inputs)
 
     def read(ids, gate, hidden):
-        return refiner.refine(ids, refiner.first_rows(ids), gate, hidden)
+        return refiner.refine(ids, refiner.first_rows(ids), gate, hidden).rows
 
     traced = torch.compile(read, fullgraph=True, backend="aot_eager")  # on tensors that hold no values
     expected = read(ids, gate, hidden)
@@ -113,5 +113,5 @@ def test_every_tensor_of_a_step_is_on_the_tables_device(policy, calibrated, monk
             return function(*arguments, **options or {})
 
     with Watch():
-        assert refiner.refine(ids, refiner.first_rows(ids), gate, hidden).shape == (2, 4, 64)
+        assert refiner.refine(ids, refiner.first_rows(ids), gate, hidden).rows.shape == (2, 4, 64)
     assert devices == {"meta"}

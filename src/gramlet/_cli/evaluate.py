@@ -34,7 +34,7 @@ def evaluate(
     max_kl: Annotated[float | None, Option(help="Exit non-zero if a pack's mean KL is past this.")] = None,
     bits_read: Annotated[list[float] | None, Option(help="A budget to try ladders at. Repeatable.")] = None,
     policy: Annotated[list[str] | None, Option(help="damage, gate, frequency or random. Repeatable.")] = None,
-    recompute_gate: Annotated[bool, Option("--recompute-gate", help="From the refined rows.")] = False,
+    recompute_gate: Annotated[bool, Option(help="Refine the gates of refined tokens too.")] = True,
     prompt: Annotated[str | None, Option(help="A template for facts, with {question} in it.")] = None,
     max_tokens: MaxTokens = 32_768,
     context: Context = None,

@@ -38,7 +38,7 @@ def evaluate(
     baselines: Sequence[str] | None = None,
     bits_read: Sequence[float] | None = None,
     policies: Sequence[str] | None = None,
-    recompute_gate: bool = False,
+    recompute_gate: bool = True,
     prompt: str | None = None,
     max_tokens: int = DEFAULT_TOKENS,
     context: int | None = None,
@@ -106,7 +106,7 @@ def evaluate(
     _check_sweep(packs, bits_read, policies)
     warn_unused("without facts", prompt=prompt is not None and not known)
     warn_unused("without text", max_tokens=max_tokens != DEFAULT_TOKENS and not texts)
-    warn_unused("without a ladder", recompute_gate=recompute_gate and not any(map(_is_ladder, packs)))
+    warn_unused("without a ladder", recompute_gate=not (recompute_gate or any(map(_is_ladder, packs))))
     candidates = []
     model_id = Backbone(source, packs[0]).fingerprint() if packs else ""  # all hold the same tables
     for name, opened in zip(_short_names(as_list(pack)), packs, strict=True):

@@ -9,6 +9,11 @@ from gramlet._gaterq.observation import Observer
 from gramlet._text.workloads import Workload
 
 
+def gate_sizes(exact: Observer) -> dict[str, float]:
+    """Over all tokens and streams. The smaller they are, the more lookups can stay at level 1."""
+    return {"mean": float(exact["gates"].mean(dtype=float)), "median": float(np.median(exact["gates"]))}
+
+
 def gate_correlation(exact: Observer, coarse: Observer) -> float | None:
     """Of the gate from level 1 with the true one, in the norm over the streams that scores use."""
     return rank_correlation(*(np.linalg.norm(seen["gates"], axis=1) for seen in (exact, coarse)))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gramlet._errors import GramletError
 from gramlet._evaluation.comparison import compare
-from gramlet._evaluation.gates import gate_by_frequency, gate_correlation
+from gramlet._evaluation.gates import gate_by_frequency, gate_correlation, gate_sizes
 from gramlet._evaluation.peers import baseline_notes, baseline_variants, default_baselines
 from gramlet._evaluation.recall import FactScorer
 from gramlet._evaluation.statistics import ratio, within
@@ -130,6 +130,7 @@ class Study:
         repeated = any(len(fact.answers) > 1 for fact in facts)  # a prompt is read once for each answer
         gates: dict[str, Any] = {
             name: {
+                **gate_sizes(exact[name]),
                 "by_frequency": [] if repeated else gate_by_frequency(exact[name], workload),
                 "level_1_correlation": {},
             }

@@ -74,6 +74,9 @@ def grids(results: Results, workload: str) -> list[Grid]:
             for v in variants
         ]
         found.append(Grid("Recall % by popularity", ["tables", *bands], rows))
+    if gates := measured["gates"]:
+        rows = [[table, f"{gate['mean']:.3f}", f"{gate['median']:.3f}"] for table, gate in gates.items()]
+        found.append(Grid("Gates, with the original tables", ["table", "mean", "median"], rows))
     correlations = [
         [table, ladder, "constant" if value is None else f"{value:.3f}"]
         for table, gates in measured["gates"].items()

@@ -11,13 +11,12 @@ from torch import Tensor
 from gramlet._errors import GramletError
 from gramlet._gaterq.calibration import POLICIES, QUANTILES, Calibration, RowCounts
 from gramlet._gaterq.scores import NO_COUNTS, UNCOUNTED_POLICIES, Site, frequency_scores
+from gramlet._memory.tables import Refined
 from gramlet._text.workloads import Workload, last_logits
 
 
 class Observer:
-    """A `Refiner` that takes notes on the first rows, and then gives the value every level."""
-
-    recompute_gate = False
+    """A `Refiner` that takes notes on the first rows, and then gives the layer every level."""
 
     def __init__(self, site: Site, ladder: bool) -> None:
         self._site, self._ladder = site, ladder
@@ -30,7 +29,7 @@ class Observer:
     def first_rows(self, ids: Tensor) -> Tensor:
         return self._site.embedding.read(ids, **{"level": 1} if self._ladder else {})
 
-    def refine(self, ids: Tensor, rows: Tensor, gate: Tensor | None, hidden: Tensor | None) -> Tensor:
+    def refine(self, ids: Tensor, rows: Tensor, gate: Tensor | None, hidden: Tensor | None) -> Refined:
         notes = {"ids": ids.flatten()}
         if gate is not None:
             notes["gates"] = gate.flatten(0, -2).float()
@@ -38,7 +37,10 @@ class Observer:
             notes[policy] = self._site.score(policy, ids, rows, gate, hidden, NO_COUNTS).flatten()
         for name, values in notes.items():
             self._notes[name].append(values.cpu().numpy().copy())
-        return self._site.embedding.read(ids) if self._ladder else rows
+        if not self._ladder:
+            return Refined(rows)
+        everyone = None if gate is None else torch.ones(gate.shape[:-1], dtype=torch.bool)
+        return Refined(self._site.embedding.read(ids), everyone)
 
 
 @torch.inference_mode()

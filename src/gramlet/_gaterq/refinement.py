@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gramlet._gaterq.calibration import Calibration
 from gramlet._gaterq.scores import Counts, Site
-from gramlet._memory.tables import lookup_type
+from gramlet._memory.tables import Refined, lookup_type
 from gramlet._pack.table import Table
 
 
@@ -32,14 +32,15 @@ class Budget:
     def first_rows(self, ids: Tensor) -> Tensor:
         return self.site.embedding.read(ids, level=1)
 
-    def refine(self, ids: Tensor, rows: Tensor, gate: Tensor | None, hidden: Tensor | None) -> Tensor:
+    def refine(self, ids: Tensor, rows: Tensor, gate: Tensor | None, hidden: Tensor | None) -> Refined:
         scores = self.site.score(self.policy, ids, rows, gate, hidden, self.counts)
         table, device = cast(Table, self.site.embedding.table), self.site.embedding.table_device
         levels = torch.bucketize(scores.to(device).contiguous(), self.thresholds, out_int32=True).add_(1)
         # In place, unless the keys' projection has kept the rows for a backward pass.
         refined = rows.to(device, lookup_type(rows.dtype), copy=torch.is_grad_enabled())
         table._refine(ids.to(device), refined, levels)
-        return refined.to(rows)
+        regated = (levels > 1).any(dim=-1) if self.recompute_gate and gate is not None else None
+        return Refined(refined.to(rows), regated)
 
 
 def set_budget(
@@ -47,7 +48,7 @@ def set_budget(
     calibration: Calibration,
     thresholds: np.ndarray,
     policy: str,
-    recompute_gate: bool = False,
+    recompute_gate: bool = True,
 ) -> None:
     for name, site in sites.items():
         # Whatever a score needs goes to the table's GPU now: a copy from the host would stall each step.

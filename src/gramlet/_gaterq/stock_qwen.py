@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gramlet._gaterq.scores import Site
-from gramlet._memory.gated import signed_root_gate
+from gramlet._memory.gated import refined_keys, signed_root_gate
 from gramlet._memory.layer import Memory, projection_gains
 from gramlet._memory.qwen import convolution_norms
 from gramlet._memory.tables import TableEmbedding
@@ -27,8 +27,8 @@ def qwen_sites(model: nn.Module) -> Iterator[Site]:
 class _QwenHooks:
     """Refines rows inside transformers' own PLE layer, which projects its keys before its value.
 
-    The table gives level 1. Once the keys are normalised the gate is known, and the value's projection is
-    handed deeper rows in place of those.
+    The table gives level 1. Once the keys are normalised the gate is known. The refined tokens' keys are
+    then replaced, and the value's projection is handed deeper rows.
     """
 
     def __init__(self, layer: Any, table: TableEmbedding) -> None:
@@ -64,9 +64,12 @@ class _QwenHooks:
         with torch.no_grad():
             queries = layer.norm_query(hidden).unflatten(-1, streams)
             gate = signed_root_gate(keys.unflatten(-1, streams), queries, zero_is_positive=False)
-        rows = refiner.refine(ids.to(keys.device), rows.to(keys.device), gate, hidden.unflatten(-1, streams))
-        self._seen["refined"] = rows.flatten(-2)
-        return norm(layer.key_proj(rows.flatten(-2))) if refiner.recompute_gate else None
+        ids, rows = ids.to(keys.device), rows.to(keys.device)
+        rows, regated = refiner.refine(ids, rows, gate, hidden.unflatten(-1, streams))
+        self._seen["refined"] = joined = rows.flatten(-2)
+        if regated is None:
+            return None
+        return refined_keys(keys, joined, regated, lambda deeper: norm(layer.key_proj(deeper)))
 
     def _on_value(self, projection: nn.Module, arguments: tuple[Tensor]) -> tuple[Tensor] | None:
         if self._table.refiner is None:

@@ -146,5 +146,9 @@ class EngramMemory(GatedMemory):
         gate = signed_root_gate(F.rms_norm(keys.float(), size, eps=self.eps), queries, zero_is_positive=True)
         return gate.masked_fill((timeline.tokens == self.hash.image_token)[..., None], 0).to(hidden.dtype)
 
+    def set_gate_weights(self, gain: float) -> None:
+        nn.init.constant_(self.q_weight, gain)
+        nn.init.constant_(self.k_weight, gain)
+
     def value(self, rows: Tensor) -> Tensor:
         return F.linear(rows.flatten(-2), self.wkv.weight[self.k_weight.numel() :])

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +43,13 @@ def signed_root_gate(keys: Tensor, queries: Tensor, *, zero_is_positive: bool) -
     return torch.sigmoid(sign * score.abs().clamp_min(SMALLEST_SCORE).sqrt())
 
 
+def refined_keys(keys: Tensor, rows: Tensor, tokens: Tensor, project: Callable[[Tensor], Tensor]) -> Tensor:
+    """`keys`, with those of `tokens` projected again from their `rows`. The others' rows have not changed."""
+    if not tokens.is_cpu or tokens.all():  # to pick tokens on a GPU, the host would have to wait for it
+        return project(rows)
+    return keys.index_put((tokens,), project(rows[tokens])) if tokens.any() else keys
+
+
 class GatedMemory(Memory, ABC):
     """A memory whose rows give one key per residual stream, and one value that all streams share.
 
@@ -50,6 +57,9 @@ class GatedMemory(Memory, ABC):
     """
 
     gated = True
+    # If a list, each training pass adds the mean share of the value that reached a stream. That is the
+    # gate, together with any path around it, such as Qwen's convolution.
+    openings: list[Tensor] | None = None
 
     @property
     @abstractmethod
@@ -82,6 +92,10 @@ class GatedMemory(Memory, ABC):
     def value(self, rows: Tensor) -> Tensor:
         """[..., heads, width] -> [..., hidden]."""
 
+    @abstractmethod
+    def set_gate_weights(self, gain: float) -> None:
+        """Make the norms of keys and queries both multiply by `gain`."""
+
     def ngrams(self, timeline: Timeline) -> Tensor:
         """[batch, new, max_order]: two that are equal here are meant to share their rows."""
         return timeline.window(self.max_order)
@@ -105,11 +119,20 @@ class GatedMemory(Memory, ABC):
         return gate[..., None] * value[..., None, :]
 
     def forward(self, hidden: Tensor, timeline: Timeline) -> Tensor:
+        return hidden + self.recall(hidden, timeline)
+
+    def recall(self, hidden: Tensor, timeline: Timeline) -> Tensor:
+        """The `update` for these tokens and hidden states."""
         ids = self.row_ids(timeline)
         rows = self.table(ids)
-        gate = self.gate(self.keys(rows), hidden, timeline)
+        keys = self.keys(rows)
+        gate = self.gate(keys, hidden, timeline)
         if refiner := refiner_of(self.table):
-            rows = refiner.refine(ids, rows, gate, hidden)
-            if refiner.recompute_gate:
-                gate = self.gate(self.keys(rows), hidden, timeline)
-        return hidden + self.update(gate, self.value(rows), timeline)
+            rows, regated = refiner.refine(ids, rows, gate, hidden)
+            if regated is not None:
+                gate = self.gate(refined_keys(keys, rows, regated, self.keys), hidden, timeline)
+        value = self.value(rows)
+        update = self.update(gate, value, timeline)
+        if self.openings is not None and torch.is_grad_enabled():
+            self.openings.append((update.norm(dim=-1) / value.norm(dim=-1, keepdim=True)).mean())
+        return update

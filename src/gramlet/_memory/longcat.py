@@ -101,7 +101,7 @@ class LongCatMemory(Memory):
         found = []
         for table, ids in zip(self.embedders, row_ids.unbind(dim=-1), strict=True):
             rows, refiner = table(ids), refiner_of(table)
-            found.append(refiner.refine(ids, rows, None, None) if refiner else rows)
+            found.append(refiner.refine(ids, rows, None, None).rows if refiner else rows)
         return found
 
     def fuse(self, embedded: Tensor, rows: list[Tensor]) -> Tensor:

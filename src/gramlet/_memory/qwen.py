@@ -140,6 +140,10 @@ class PleMemory(GatedMemory):
     def gate(self, keys: Tensor, hidden: Tensor, timeline: Timeline) -> Tensor:
         return signed_root_gate(self.norm_key(keys), self.norm_query(hidden), zero_is_positive=False)
 
+    def set_gate_weights(self, gain: float) -> None:
+        nn.init.constant_(self.norm_key.weight, gain - 1)
+        nn.init.constant_(self.norm_query.weight, gain - 1)
+
     def value(self, rows: Tensor) -> Tensor:
         return self.value_proj(rows.flatten(-2))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -27,15 +27,17 @@ class Table(Protocol):
     def lookup(self, ids: Any, out: Any = None) -> Any: ...
 
 
-class Refiner(Protocol):
-    """Splits a lookup in two: rows to compute the gate from, then rows to project the value from."""
+class Refined(NamedTuple):
+    rows: Tensor
+    regated: Tensor | None = None  # bool [batch, new]: the tokens whose gates are to come from these rows too
 
-    @property
-    def recompute_gate(self) -> bool: ...
+
+class Refiner(Protocol):
+    """Splits a lookup in two: coarse rows for a first gate, then deeper ones where that says they matter."""
 
     def first_rows(self, ids: Tensor) -> Tensor: ...
 
-    def refine(self, ids: Tensor, rows: Tensor, gate: Tensor | None, hidden: Tensor | None) -> Tensor: ...
+    def refine(self, ids: Tensor, rows: Tensor, gate: Tensor | None, hidden: Tensor | None) -> Refined: ...
 
 
 class TableEmbedding(nn.Module):

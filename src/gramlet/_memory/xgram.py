@@ -61,7 +61,7 @@ class View(nn.Module):
         """[tokens, width]: the weighted sum of each token's rows."""
         rows, weights = self.table(reads.rows), reads.weights
         if refiner := refiner_of(self.table):
-            rows = refiner.refine(reads.rows, rows, None, None)
+            rows = refiner.refine(reads.rows, rows, None, None).rows
         if self.row_gates is not None and not self.folded:
             weights = weights * self.row_gates.index_select(0, reads.rows).sigmoid()
         weighted = rows * weights[:, None].to(rows.dtype)

@@ -10,6 +10,7 @@ from typing import Any
 from gramlet._decoder.checkpoint import CONFIG, RECORD
 from gramlet._errors import GramletError
 from gramlet._files import draft_of, locked, read_json, write_json
+from gramlet._training.settings import Settings
 
 SCRATCH = "training.unfinished"  # a folder for the next two files, removed at the end
 TOKENS, STATE = "tokens.u32", "state.safetensors"
@@ -23,7 +24,8 @@ def finished_result(out: Path, inputs: dict[str, Any]) -> dict[str, Any] | None:
             raise GramletError(f"{out} is not empty and holds no training run: choose another folder")
         return None
     for name, value in json.loads(json.dumps(inputs)).items():
-        if (earlier := record["inputs"].get(name)) != value:
+        # A record lacks the settings that came after its release, whose defaults do as that did.
+        if (earlier := record["inputs"].get(name, getattr(Settings, name, None))) != value:
             change = "" if name in ("texts", "tokenizer") else f" ({earlier!r}, not {value!r})"
             raise GramletError(
                 f"{out} holds a run that differs in its {name}{change}: choose another folder, or delete it"

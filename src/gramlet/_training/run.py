@@ -75,6 +75,7 @@ def train(
     whole_number(seed, "the seed", 0, 2**63 - 1)
     sizes = {name for kind in MEMORIES.values() for name in kind.sizes} - set(memory_named(memory).sizes)
     warn_unused(f"with the memory {memory!r}", **{name: settings.is_chosen(name) for name in sorted(sizes)})
+    warn_unused("without a gate", sparse_gates=settings.sparse_gates and not memory_named(memory).gated)
     if not isinstance(config, Settings):  # the testbed's also describe the tokenizer that it brings
         warn_unused(
             "on a given tokenizer", vocab_size=tokenizer is not None and settings.is_chosen("vocab_size")

@@ -32,6 +32,7 @@ class Settings(Architecture):
     warmup_steps: int | None = None  # the rates rise from 0 over these first steps; by default 3% of all
     decay_steps: int | None = None  # and fall to 0 over these last ones; by default 30%
     even_row_norms: bool = False  # give every row the same norm, as in DeepSeek's tables
+    sparse_gates: bool = False  # widen the gates' range, and add their mean to the loss
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

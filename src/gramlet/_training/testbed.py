@@ -68,6 +68,7 @@ def train_testbed(
     cities: int = CITIES,
     rows_per_head: int = SETTINGS.rows_per_head,
     even_row_norms: bool = False,
+    sparse_gates: bool = False,
     settings: Settings | None = None,
     device: str = "cpu",
     progress: Callable[[TrainingProgress], None] | None = None,
@@ -79,12 +80,12 @@ def train_testbed(
     """
     trained, unseen = choose_cities(cities)
     prose, held_out = split_prose(texts, cities * PROSE_PER_CITY)
-    documents = list(prose)
-    for rank, fact in enumerate(trained, start=1):
-        documents += [fact.question + fact.answer] * showings(rank, cities)
-    random.Random(0).shuffle(documents)
+    documents = mixed(prose, trained)
     settings = dataclasses.replace(
-        settings or SETTINGS, rows_per_head=rows_per_head, even_row_norms=even_row_norms
+        settings or SETTINGS,
+        rows_per_head=rows_per_head,
+        even_row_norms=even_row_norms,
+        sparse_gates=sparse_gates,
     )
     with tempfile.TemporaryDirectory() as scratch:
         corpus, vocabulary = Path(scratch, "corpus.jsonl"), Path(scratch, "tokenizer.json")
@@ -107,6 +108,15 @@ def train_testbed(
         write_text(_jsonl(rows), Path(out, name))
     write_text("\n\n".join(held_out) + "\n", Path(out, HELD_OUT))
     return result
+
+
+def mixed(prose: Sequence[str], facts: Sequence[Fact]) -> list[str]:
+    """The documents to train on, in a fixed random order."""
+    documents = list(prose)
+    for rank, fact in enumerate(facts, start=1):
+        documents += [fact.question + fact.answer] * showings(rank, len(facts))
+    random.Random(0).shuffle(documents)
+    return documents
 
 
 def showings(rank: int, cities: int) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from gramlet._decoder.decoder import Decoder
 from gramlet._errors import GramletError
+from gramlet._memory.sparsity import gate_penalty, make_gates_sparse
 from gramlet._training.adagrad import RowAdagrad
 from gramlet._training.corpus import NO_TARGET, Batch
 from gramlet._training.loss import summed_loss
@@ -34,6 +35,8 @@ class Trainer:
         self.model, self.steps, self._ranks = model, steps, ranks
         self._warmup = WARMUP_SHARE * steps if settings.warmup_steps is None else settings.warmup_steps
         self._decay = DECAY_SHARE * steps if settings.decay_steps is None else settings.decay_steps
+        if settings.sparse_gates:
+            make_gates_sparse(model, settings.hidden_size)
         self.losses: list[float] = []  # one per finished step, in nats per token
         self._tables, parameters = model.tables(), dict(model.named_parameters())
         self._backbone = [parameter for name, parameter in parameters.items() if name not in self._tables]
@@ -56,7 +59,7 @@ class Trainer:
             self.model.xgram.warmup = warmup
         own = Batch(*(tensor[share.start : share.stop].to(self.model.device) for tensor in batch))
         own_loss = summed_loss(self.model, own) / max(1, int((batch.targets != NO_TARGET).sum()))
-        own_loss.backward()
+        (own_loss + gate_penalty(self.model) * len(share) / len(batch.tokens)).backward()
         if not math.isfinite(loss := self._ranks.sum(own_loss.detach()).item()):
             raise GramletError(f"the loss is {loss} at step {done + 1}: lower the learning rates")
         self._sum_gradients()

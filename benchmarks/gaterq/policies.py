@@ -1,6 +1,6 @@
-"""GateRQ on full testbeds of 40,000 facts: each policy and both codes, beside CP.
+"""GateRQ on full testbeds of 40,000 facts: each policy and both codes, beside CP. Gates stay at level 1.
 
-    python -m benchmarks.gaterq OUT TEXT...
+    python -m benchmarks.gaterq.policies OUT TEXT...
 
 Trains Engram and Qwen with three seeds, and once each with even row norms. Each model's report is
 OUT/NAME/report.html. Run it again after an interruption, and it goes on.
@@ -8,8 +8,6 @@ OUT/NAME/report.html. Run it again after an interruption, and it goes on.
 
 import argparse
 import json
-import random
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +15,8 @@ import numpy as np
 import torch
 
 import gramlet
-from benchmarks import RESULTS
-from gramlet._evaluation.statistics import Estimate, ratio
+from benchmarks import RESULTS, write_rounded
+from benchmarks.gaterq.shared import pooled, write_documents
 from gramlet._evaluation.summary import interval
 from gramlet._gaterq.calibration import POLICIES
 from gramlet._training import testbed
@@ -35,22 +33,13 @@ RECALL_TARGETS = {1.5: 0.01, 2.1: 0.002}
 TEXT_TOKENS = 16_384
 
 
-def write_documents(path: Path, documents: Iterable[str]) -> Path:
-    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
-    return path
-
-
 def measure(folder: Path, texts: list[Path]) -> dict[str, Any]:
     if (done := folder / "gaterq.json").exists():
         return json.loads(done.read_text())
     for name, options in PACKS.items():
         gramlet.compress(folder, folder / name, overwrite=True, **options)
     prose, held_out = testbed.split_prose(texts, CITIES * testbed.PROSE_PER_CITY)
-    facts = enumerate(testbed.choose_cities(CITIES)[0], 1)
-    corpus = prose + [
-        f.question + f.answer for rank, f in facts for _ in range(testbed.showings(rank, CITIES))
-    ]
-    random.Random(0).shuffle(corpus)
+    corpus = testbed.mixed(prose, testbed.choose_cities(CITIES)[0])
 
     # Thresholds from training prose, held against prose that neither training nor calibration saw.
     gramlet.calibrate(
@@ -67,6 +56,7 @@ def measure(folder: Path, texts: list[Path]) -> dict[str, Any]:
         facts=folder / testbed.FACTS,
         baselines=[],
         bits_read=list(RECALL_TARGETS),
+        recompute_gate=False,
         max_tokens=TEXT_TOKENS,
         report=folder / "report.html",
     )
@@ -76,21 +66,10 @@ def measure(folder: Path, texts: list[Path]) -> dict[str, Any]:
 
 @torch.inference_mode()
 def bits_read(folder: Path, budget: float, documents: list[str]) -> float:
-    model = gramlet.load_model(folder, folder / "trellis", bits_read=budget)
+    model = gramlet.load_model(folder, folder / "trellis", bits_read=budget, recompute_gate=False)
     for encoding in model.tokenizer.encode_batch(documents[:100]):
         model(torch.tensor([encoding.ids[: model.config.max_position_embeddings]]))
     return float(np.mean([table.counters()["bits_read"] for table in model.pack_tables.values()]))
-
-
-def pooled(runs: list[dict[str, Any]], variant: str, key: str, workload: str = "facts") -> Estimate:
-    """The mean over seeds. Seeds share their facts, so the interval is the wider of theirs and the seeds'."""
-    estimates = [next(v[key] for v in run[workload]["variants"] if v["name"] == variant) for run in runs]
-    over_seeds = ratio(np.array([estimate["value"] for estimate in estimates]))
-    margin = float(np.mean([estimate["high"] - estimate["value"] for estimate in estimates]))
-    margin = max(margin, (over_seeds["high"] or 0) - over_seeds["value"])
-    return Estimate(
-        value=over_seeds["value"], low=over_seeds["value"] - margin, high=over_seeds["value"] + margin
-    )
 
 
 def summarise(runs: list[dict[str, Any]]) -> dict[str, Any]:
@@ -167,8 +146,7 @@ def main() -> None:
             label = f"{family}, {norms} row norms"
             results[label] = summarise(runs)
             show(label, results[label])
-    rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.5g}"))
-    (RESULTS / "gaterq.json").write_text(json.dumps(rounded) + "\n")
+    write_rounded(results, RESULTS / "gaterq.json")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,26 @@
+"""Training a small model's gates to be as sparse as a large one's."""
+
+from torch import Tensor, nn
+
+from gramlet._memory.gated import GatedMemory
+
+# A gate's score is at most √hidden times its norms' weights, so at width 64 no gate starts below 0.056.
+DEEPSEEK_HIDDEN = 5120
+PENALTY = 0.3  # nats for a mean gate of 1
+
+
+def make_gates_sparse(model: nn.Module, hidden: int) -> None:
+    """Give a new model's gates the range that they have at DeepSeek's width, and a price for opening."""
+    for layer in _gated_layers(model):
+        layer.set_gate_weights(max(1, DEEPSEEK_HIDDEN / hidden) ** 0.25)
+        layer.openings = []
+
+
+def gate_penalty(model: nn.Module) -> Tensor | float:
+    """What to add to the loss of the last pass, in nats per token. It is 0 without `make_gates_sparse`."""
+    openings = [layer.openings.pop() for layer in _gated_layers(model) if layer.openings]
+    return PENALTY * sum(openings) / max(1, len(openings))
+
+
+def _gated_layers(model: nn.Module) -> list[GatedMemory]:
+    return [layer for layer in model.modules() if isinstance(layer, GatedMemory)]
