@@ -6,6 +6,7 @@ The names in `__all__` are the whole public interface; modules that begin with a
 from importlib.metadata import version
 
 from gramlet._adapters import add_memory
+from gramlet._adapters.config import EngramConfig
 from gramlet._attach.attach import attach
 from gramlet._compress.compress import compress
 from gramlet._compress.decompress import decompress
@@ -25,6 +26,7 @@ from gramlet._training.train import train
 
 __version__ = version("gramlet")
 __all__ = [
+    "EngramConfig",
     "GramletError",
     "Pack",
     "Table",

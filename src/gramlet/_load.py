@@ -32,7 +32,7 @@ def load_model(
     """A model that reads its tables from a pack. The original tables are neither allocated nor downloaded.
 
     Args:
-        checkpoint: a folder or a Hub id: a transformers model, one from `gramlet train`, an X-GRAM adapter,
+        checkpoint: a folder or a Hub id: a transformers model, one from `gramlet train`, an adapter,
             or any of them attached to a pack.
         pack: a folder or a Hub id. Without it, an attached checkpoint uses its own pack, and any other
             its original tables.
@@ -59,7 +59,7 @@ def load_model(
         )
     source = open_model(checkpoint, revision)
     if base is not None and not is_adapter(source):
-        raise GramletError(f"`base` is the model for an X-GRAM adapter, and {source} is not an adapter")
+        raise GramletError(f"`base` is the model for an adapter, and {source} is not an adapter")
     if pack is None and not attached_tables(source):
         if bits_read is not None:
             raise GramletError(f"bits_read needs a ladder pack, and {source} has no pack")

@@ -4,15 +4,18 @@ import copy
 import dataclasses
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
+from operator import xor
 
 import pytest
 import torch
 import transformers
 import xgram_oracle
-from tiny_adapters import CONFIG, COUNTS, base_model, tokens, with_memory
+from tiny_adapters import CONFIG, ENGRAM, MEMORIES, base_model, tokens, with_memory, with_new_memory
 
 import gramlet
 from gramlet._adapters.layouts import LAYOUTS
+from gramlet._adapters.memories import adapter_of
 
 
 @pytest.fixture(autouse=True)
@@ -21,22 +24,24 @@ def no_gradients():
         yield
 
 
-@pytest.fixture(scope="module", params=["llama", "gpt2"])
+@pytest.fixture(scope="module", params=["llama xgram", "gpt2 xgram", "llama engram"])
 def model(request):
-    return with_memory(base_model(request.param))
+    kind, memory = request.param.split()
+    return with_memory(base_model(kind), MEMORIES[memory])
 
 
 def assert_same(logits, expected):
     torch.testing.assert_close(logits, expected, atol=2e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("config", MEMORIES.values(), ids=MEMORIES)
 @pytest.mark.parametrize("kind", LAYOUTS)
-def test_every_architecture_starts_unchanged_and_decodes_with_a_cache(kind):
+def test_every_architecture_starts_unchanged_and_decodes_with_a_cache(kind, config):
     model, ids = base_model(kind), tokens(2, 12)
     before = model(ids).logits
-    assert torch.equal(gramlet.add_memory(model, CONFIG, COUNTS)(ids).logits, before)
+    assert torch.equal(with_new_memory(model, config)(ids).logits, before)
 
-    model = with_memory(base_model(kind))
+    model = with_memory(base_model(kind), config)
     whole, cache = model(ids).logits, transformers.DynamicCache(config=model.config)
     assert not torch.allclose(whole, before, atol=0.01)
     assert_same(torch.cat([model(part, cache=cache).logits for part in ids.split([5, 1, 1, 5], 1)], 1), whole)
@@ -64,6 +69,46 @@ def test_each_site_is_where_the_formulas_put_it(kind, site):
             added = torch.nn.functional.pad(added, margins)
         projection.register_forward_hook(lambda *call: call[2] + added)
     assert_same(model(ids).logits, stock(ids).logits)
+
+
+def test_engram_is_where_the_formulas_put_it():
+    model, stock = with_memory(base_model(), dataclasses.replace(ENGRAM, layers=[1])), base_model()
+    layer, ids = model.engram.layers["1"]["engram"], [5, 2, 9, 63, 7, 7]
+    classes = [1, 1, 1, *(2 if token == 63 else token for token in ids)]  # "W2" is "w2"; the end token pads
+    multipliers, sizes = layer.hash.multipliers.tolist(), [101, 103, 107, 109, 113, 127]
+
+    def add(block, given):
+        hidden = given[0].clone()
+        for place, state in enumerate(hidden[0]):
+            rows = []
+            for head, size in enumerate(sizes):
+                products = (classes[place + 3 - age] * multipliers[age] for age in range(2 + head // 2))
+                rows.append(layer.embed.weight[sum(sizes[:head]) + reduce(xor, products) % size])
+            key, value = (layer.wkv.weight @ torch.cat(rows)).split(32)
+            weighted = (key * layer.k_weight * state * layer.q_weight).sum()
+            score = weighted / (key.norm() * state.norm()) * 32**0.5
+            state += torch.sigmoid(score.sign() * score.abs().sqrt()) * value
+        return hidden, *given[1:]
+
+    stock.model.layers[1].register_forward_pre_hook(add)
+    assert_same(model(torch.tensor([ids])).logits, stock(torch.tensor([ids])).logits)
+
+
+def test_a_disabled_memory_leaves_the_base_model_and_shares_no_cache_with_it(model):
+    ids, stock = tokens(2, 6), base_model(model.config.model_type)
+    before = model(ids, use_cache=True)
+    with model.disable_memory():
+        without = model(ids, use_cache=True)
+        assert torch.equal(without.logits, stock(ids).logits)
+        assert torch.equal(model.generate(ids, max_new_tokens=4), stock.generate(ids, max_new_tokens=4))
+        with pytest.raises(gramlet.GramletError, match="which is now disabled"):
+            model(ids, cache=before.cache)
+        before.cache.crop(-6)
+        model(ids, cache=before.cache)
+    assert torch.equal(model(ids).logits, before.logits)
+    for cache in (without.cache, before.cache):
+        with pytest.raises(gramlet.GramletError, match="filled without the memory"):
+            model(ids, cache=cache)
 
 
 def test_a_cache_that_the_model_made_can_be_copied_cropped_and_regrouped(model):
@@ -120,14 +165,14 @@ def test_threads_and_copies_keep_their_passes_apart(model):
         for ids, output in zip(batches, pool.map(model, batches), strict=True):
             assert_same(output.logits, model(ids).logits)
     twin = copy.deepcopy(model)
-    for *_, view in twin.xgram.views():
-        view.strength.zero_()
+    for weight in adapter_of(twin).parameters():
+        weight.zero_()
     assert torch.equal(twin(batches[0]).logits, base_model(model.config.model_type)(batches[0]).logits)
 
 
 def test_what_would_run_on_wrong_rows_is_refused(model):
     ids, stock = tokens(1, 4), base_model(model.config.model_type)
-    with pytest.raises(gramlet.GramletError, match="filled without X-GRAM"):
+    with pytest.raises(gramlet.GramletError, match="filled without the memory"):
         model(ids, cache=stock(ids, use_cache=True).cache)
     with pytest.raises(gramlet.GramletError, match="without continuous batching"):
         model(ids, cache=object())  # a paged cache is no transformers.Cache either

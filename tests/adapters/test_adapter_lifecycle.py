@@ -10,26 +10,39 @@ import peft
 import pytest
 import torch
 import transformers
+from huggingface_hub import ModelCard
 from safetensors.torch import load_file
-from tiny_adapters import CONFIG, COUNTS, VOCABULARY, base_model, tokens, with_memory
+from tiny_adapters import (
+    CONFIG,
+    COUNTS,
+    ENGRAM,
+    MEMORIES,
+    WORDS,
+    base_model,
+    tokens,
+    with_memory,
+    with_new_memory,
+)
 from tiny_models import word_tokenizer
 
 import gramlet
 from gramlet import GramletError
+from gramlet._adapters.memories import adapter_of
 
-WORDS = ["<unk>", *(f"w{number}" for number in range(1, VOCABULARY))]
+EACH_MEMORY = pytest.mark.parametrize("config", MEMORIES.values(), ids=MEMORIES)
 IDS = tokens(2, 16)
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """A folder with a base model, and an adapter that was made for it."""
+    """A folder with a base model, and an adapter of each kind that was made for it."""
     folder = tmp_path_factory.mktemp("adapter")
     base_model().save_pretrained(folder / "base")
     transformers.PreTrainedTokenizerFast(tokenizer_object=word_tokenizer(WORDS)).save_pretrained(
         folder / "base"
     )
     with_memory(pretrained(folder)).save_pretrained(folder / "adapter")
+    with_memory(pretrained(folder), ENGRAM).save_pretrained(folder / "engram")
     return folder
 
 
@@ -51,39 +64,43 @@ def trainer(model, folder, **options):
     )
 
 
-def test_the_trainer_trains_the_memory_alone_and_resumes(saved, tmp_path):
-    model, stock = gramlet.add_memory(pretrained(saved), CONFIG, COUNTS), pretrained(saved)
+@pytest.mark.parametrize(("config", "sparse"), [(CONFIG, True), (CONFIG, False), (ENGRAM, True)])
+def test_the_trainer_trains_the_memory_alone_and_resumes(config, sparse, saved, tmp_path):
+    model, stock = with_new_memory(pretrained(saved), config, sparse=sparse), pretrained(saved)
     trainer(model, tmp_path / "run").train()
     assert model.eval()(IDS, labels=IDS).loss < stock(IDS, labels=IDS).loss - 1
     torch.testing.assert_close(model.model.state_dict(), stock.model.state_dict(), atol=0, rtol=0)
 
     stored = load_file(tmp_path / "run/checkpoint-12/model.safetensors")
-    assert stored.keys() == model.xgram.state_dict(prefix="xgram.").keys()
+    assert stored.keys() == model.state_dict().keys() - stock.state_dict().keys()
     assert torch.equal(gramlet.load_model(tmp_path / "run/checkpoint-12")(IDS).logits, model(IDS).logits)
 
-    resumed = gramlet.add_memory(pretrained(saved), CONFIG, COUNTS[::-1].copy())  # the saved counts win
+    others = {"token_counts": COUNTS[::-1].copy()} if config is CONFIG else {}  # the saved counts win
+    resumed = with_new_memory(pretrained(saved), config, sparse=sparse, **others)
     trainer(resumed, tmp_path / "again").train(resume_from_checkpoint=str(tmp_path / "run/checkpoint-6"))
     torch.testing.assert_close(resumed.eval()(IDS).logits, model(IDS).logits, atol=1e-3, rtol=0)
 
 
+@EACH_MEMORY
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_gradient_checkpointing_gives_the_same_gradients(reentrant):
+def test_gradient_checkpointing_gives_the_same_gradients(reentrant, config):
     def gradients(model):
         sum(
             model.train()(ids[None], labels=ids[None]).loss for ids in IDS
         ).backward()  # two passes, then one back
-        return {name: weight.grad for name, weight in model.xgram.named_parameters()}
+        return {name: weight.grad.to_dense() for name, weight in adapter_of(model).named_parameters()}
 
-    checkpointed = with_memory(base_model())
+    checkpointed = with_memory(base_model(), config)
     checkpointed.activation_checkpointing_enable({"use_reentrant": reentrant})
-    expected = gradients(with_memory(base_model()))
+    expected = gradients(with_memory(base_model(), config))
     assert all(gradient.any() for gradient in expected.values())
     torch.testing.assert_close(gradients(checkpointed), expected)
 
 
-def test_a_base_in_bfloat16_takes_the_adapter(saved):
-    exact = gramlet.load_model(saved / "adapter")(IDS).logits
-    halved = gramlet.load_model(saved / "adapter", base=pretrained(saved, dtype=torch.bfloat16))(IDS).logits
+@pytest.mark.parametrize("name", ["adapter", "engram"])
+def test_a_base_in_bfloat16_takes_the_adapter(saved, name):
+    exact = gramlet.load_model(saved / name)(IDS).logits
+    halved = gramlet.load_model(saved / name, base=pretrained(saved, dtype=torch.bfloat16))(IDS).logits
     assert halved.dtype == torch.bfloat16 and (halved - exact).norm() < 0.1 * exact.norm()
 
 
@@ -121,22 +138,111 @@ def test_a_state_of_other_settings_is_refused():
     other = with_memory(base_model(), dataclasses.replace(CONFIG, aliases=2))
     with pytest.raises(GramletError, match="the saved memory has aliases 2, and this one has 1"):
         with_memory(base_model()).load_state_dict(other.state_dict())
+    unfolded = gramlet.add_memory(base_model(), ENGRAM, tokenizer=word_tokenizer(WORDS[:-1]))
+    with pytest.raises(GramletError, match="has engram_compressed_vocab_size 64, and this one has 63"):
+        with_memory(base_model(), ENGRAM).load_state_dict(unfolded.state_dict())
 
 
-def test_an_adapter_compresses_attaches_and_evaluates(saved, tmp_path):
-    exact, bare = gramlet.load_model(saved / "adapter")(IDS).logits, pretrained(saved)(IDS).logits
-    pack = gramlet.compress(saved / "adapter", tmp_path / "pack", bits=4, effort="fast")
-    served = gramlet.load_model(saved / "adapter", pack.path, "disk")
+@pytest.mark.parametrize(("name", "sites"), [("adapter", 8), ("engram", 2)])
+def test_an_adapter_compresses_attaches_and_evaluates(saved, name, sites, tmp_path):
+    exact, bare = gramlet.load_model(saved / name)(IDS).logits, pretrained(saved)(IDS).logits
+    pack = gramlet.compress(saved / name, tmp_path / "pack", bits=4, effort="fast")
+    served = gramlet.load_model(saved / name, pack.path, "disk")
     assert 0 < (served(IDS).logits - exact).norm() < 0.3 * (bare - exact).norm()
-    attached = gramlet.attach(saved / "adapter", pack.path, tmp_path / "attached")
+    attached = gramlet.attach(saved / name, pack.path, tmp_path / "attached")
     assert torch.equal(gramlet.load_model(attached)(IDS).logits, served(IDS).logits)
     with pytest.raises(GramletError, match="has none to save"):
         served.save_pretrained(tmp_path / "nothing")
 
     (tmp_path / "text.txt").write_text(" ".join(WORDS[2:] * 2))
-    results = gramlet.evaluate(saved / "adapter", pack.path, text=tmp_path / "text.txt", baselines=["zeroed"])
+    results = gramlet.evaluate(saved / name, pack.path, text=tmp_path / "text.txt", baselines=["zeroed"])
     _, zeroed, packed = (variant["kl"]["value"] for variant in results["text"]["variants"])
-    assert 0 < packed < zeroed / 5 and len(results["diagnostics"]) == 8
+    assert 0 < packed < zeroed / 5 and len(results["diagnostics"]) == sites
+
+
+def test_gaterq_runs_on_a_pretrained_model(saved, tmp_path):
+    (tmp_path / "text.txt").write_text(" ".join(WORDS[token] for token in tokens(2000)))
+    ladder = gramlet.compress(saved / "engram", tmp_path / "ladder", ladder=3, effort="fast").path
+    gramlet.calibrate(saved / "engram", ladder, text=tmp_path / "text.txt", context=32)
+    ids, errors = tokens(16, 32, seed=1), []
+    exact = gramlet.load_model(saved / "engram")(ids).logits
+    for budget in (1, 1.5, 2, 3):
+        model = gramlet.load_model(saved / "engram", ladder, bits_read=budget)
+        errors.append((model(ids).logits - exact).norm())
+        read = np.mean([table.counters()["bits_read"] for table in model.pack_tables.values()])
+        assert read == pytest.approx(budget, abs=0.1)
+    assert errors == sorted(errors, reverse=True)
+
+
+def test_the_card_names_the_memory_and_credits_the_base(saved, hub, tmp_path):
+    base = shutil.copytree(saved / "base", tmp_path / "base")
+    (base / "README.md").write_text("---\nlicense: mit\npipeline_tag: text-generation\n---\nBy its authors.")
+    hub.publish("org/adapted", base)
+    model = pretrained(saved)
+    model.name_or_path = "org/adapted"
+    with_memory(model, ENGRAM).save_pretrained(tmp_path / "adapter")
+    card = ModelCard.load(tmp_path / "adapter/README.md")
+    assert card.data.to_dict() == {
+        "license": "mit",
+        "pipeline_tag": "text-generation",
+        "library_name": "gramlet",
+        "base_model": "org/adapted",
+        "base_model_relation": "adapter",
+        "tags": ["gramlet"],
+    }
+    # Twelve heads with the primes from 101 to 157; and in each of two layers, a projection and two norms.
+    assert f"An Engram memory of {1524 * 16 + 2 * (96 * 64 + 64):,} parameters" in card.text
+    usage = card.text.split("```python")[1].split("```")[0].replace("this/folder", str(tmp_path / "adapter"))
+    exec(usage, names := {})
+    assert torch.equal(names["model"](IDS).logits, model(IDS).logits)
+
+    local = (saved / "adapter/README.md").read_text()
+    assert "An X-GRAM memory" in local and "base_model" not in local and str(saved) not in local
+
+
+def test_it_says_what_it_added(saved, capsys):
+    gramlet.add_memory(pretrained(saved), dataclasses.replace(ENGRAM, layers=[1], heads_per_order=1))
+    frozen = sum(weight.numel() for weight in base_model().parameters())
+    said = capsys.readouterr()
+    assert (
+        f"Engram to block 1: {311 * 16 + 48 * 64 + 64:,} parameters to train, {frozen:,} frozen" in said.err
+    )
+    assert "1 table of 311 rows" in said.err and not said.out
+    with_new_memory(base_model(), verbose=False)
+    assert not capsys.readouterr().err
+
+
+def test_the_small_preset_is_a_fraction_of_the_default():
+    def table_values(preset):
+        model = gramlet.add_memory(base_model(vocab_size=5000), gramlet.XGramConfig(preset), np.ones(5000))
+        return sum(table.weight.numel() for table in model.xgram.tables())
+
+    assert table_values("1x") == 20 * table_values("small")
+    assert (
+        gramlet.XGramConfig("small", table_ratio=0.5).table_ratio == gramlet.XGramConfig().table_ratio == 0.5
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: gramlet.EngramConfig(max_order=1), "max_order must be an integer from 2 to 16"),
+        (lambda: gramlet.EngramConfig(layers=1), "layers must be a list"),
+        (lambda: with_memory(base_model(), gramlet.EngramConfig(layers=[2])), "the blocks are 0 to 1"),
+        (lambda: with_memory(base_model(vocab_size=32), ENGRAM), "it has 64 tokens, not 32"),
+        (lambda: with_memory(with_memory(base_model(), ENGRAM)), "has an Engram memory already"),
+        (lambda: gramlet.add_memory(base_model(), ENGRAM), "pass its tokenizer"),
+        (lambda: gramlet.add_memory(base_model(), CONFIG), "lays its rows out by token_counts"),
+        (lambda: gramlet.add_memory(base_model(), "engram"), "must be an EngramConfig or an XGramConfig"),
+        (
+            lambda: with_memory(base_model(), gramlet.EngramConfig(rows_per_head=2**32, row_width=2**14)),
+            "cannot allocate the memory",
+        ),
+    ],
+)
+def test_a_memory_that_cannot_be_made_is_named(call, message):
+    with pytest.raises(GramletError, match=message):
+        call()
 
 
 @pytest.mark.parametrize(

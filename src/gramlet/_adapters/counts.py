@@ -59,7 +59,7 @@ def _ids_of(tokens: list[Any], model: Any, tokenizer: Any) -> list[int]:
         raise GramletError(
             f"token_counts must be keyed by ids or by tokens, and has the key {strangers[0]!r}"
         )
-    vocabulary = _own(model, tokenizer).get_vocab()
+    vocabulary = own_tokenizer(model, tokenizer).get_vocab()
     if unknown := [token for token in tokens if token not in vocabulary]:
         raise GramletError(
             f"the counts are from another tokenizer: the model's lacks {len(unknown):,} of their "
@@ -69,10 +69,14 @@ def _ids_of(tokens: list[Any], model: Any, tokenizer: Any) -> list[int]:
 
 
 def _tokenizer_size(model: Any, tokenizer: Any) -> int | None:
-    return len(_own(model, tokenizer).get_vocab()) if tokenizer is not None or model.name_or_path else None
+    return (
+        len(own_tokenizer(model, tokenizer).get_vocab())
+        if tokenizer is not None or model.name_or_path
+        else None
+    )
 
 
-def _own(model: Any, tokenizer: Any) -> Any:
+def own_tokenizer(model: Any, tokenizer: Any) -> Any:
     if tokenizer is not None:
         return tokenizer
     if not model.name_or_path:

@@ -47,11 +47,19 @@ def keep_tokens(model_cache: Any, tokens: Cache) -> None:
     model_cache.past_tokens = tokens
 
 
+def without_tokens(model_cache: Any) -> None:
+    """Before a pass with the memory disabled."""
+    if isinstance(model_cache, _CarriesTokens):
+        if min(model_cache.get_seq_length(), model_cache.past_tokens.length):  # type: ignore[attr-defined]
+            raise GramletError("the cache was filled with the memory, which is now disabled: start a new one")
+        model_cache.past_tokens = Cache()
+
+
 def past_tokens(model_cache: Any) -> Cache:
     """Those whose keys and values the cache holds."""
     if not isinstance(model_cache, transformers.Cache | None):
         raise GramletError(
-            f"X-GRAM cannot follow tokens through a {type(model_cache).__name__}: use generate, "
+            f"a memory cannot follow tokens through a {type(model_cache).__name__}: use generate, "
             "without continuous batching"
         )
     length = 0 if model_cache is None else int(model_cache.get_seq_length())
@@ -59,8 +67,8 @@ def past_tokens(model_cache: Any) -> Cache:
         return Cache()
     if not isinstance(model_cache, _CarriesTokens) or model_cache.past_tokens.length < length:
         raise GramletError(
-            "the cache was filled without X-GRAM, or rebuilt from its tensors, so its tokens are unknown: "
-            "run the prompt through this model, and copy a cache with copy.deepcopy"
+            "the cache was filled without the memory, or rebuilt from its tensors, so its tokens are "
+            "unknown: run the prompt through this model, and copy a cache with copy.deepcopy"
         )
     model_cache.past_tokens.crop(length)
     return model_cache.past_tokens

@@ -26,12 +26,12 @@ LAYOUTS = dict.fromkeys(LIKE_LLAMA.split(), LLAMA) | {
 def layout_of(model: Any) -> Layout:
     if not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:
         raise GramletError(
-            f"X-GRAM attaches to a language model of transformers, as AutoModelForCausalLM loads it, "
+            f"a memory attaches to a language model of transformers, as AutoModelForCausalLM loads it, "
             f"and this is a {type(model).__name__}"
         )
     if model.config.model_type not in LAYOUTS:
         raise GramletError(
-            f"X-GRAM does not support the architecture {model.config.model_type!r}; "
+            f"add_memory does not support the architecture {model.config.model_type!r}; "
             f"it supports {', '.join(sorted(LAYOUTS))}"
         )
     return LAYOUTS[model.config.model_type]

@@ -15,26 +15,25 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from gramlet._adapters.hooks import connect, new_memory
+from gramlet._adapters.hooks import connect
 from gramlet._adapters.layouts import shape_of
+from gramlet._adapters.memories import ADAPTERS, Adapter, adapter_of
+from gramlet._adapters.updates import choose_updates
 from gramlet._cards.credit import credit_by_name
 from gramlet._cards.kinds import adapter_card
 from gramlet._decoder.checkpoint import CONFIG, WEIGHTS, write_tensors
 from gramlet._errors import GramletError
-from gramlet._families.xgram.config import parse_config
 from gramlet._files import read_json, write_json
 from gramlet._memory.layer import Shape
-from gramlet._memory.tables import Table, TableEmbedding, unallocated_table
-from gramlet._memory.xgram import XGram
+from gramlet._memory.tables import Table, TableEmbedding
 from gramlet._schema import convert
-from gramlet._sources.config import ADAPTER_TYPE
 from gramlet._sources.models import located_name, portable_name
 from gramlet._sources.tensors import Checkpoint
 from gramlet._transformers import leave_out_of_saves, saves_on_this_rank
 
 FORMAT_VERSION = 1
-PREFIX = "xgram."
-SETTINGS = f"{PREFIX}_extra_state"  # JSON, of any length
+PREFIXES = tuple(f"{kind.key}." for kind in ADAPTERS.values())  # of a memory's tensors
+SETTINGS = "._extra_state"  # JSON, of any length
 SAMPLED_VALUES = 8  # of each weight
 ROUNDING = 2**-7  # relative: the base may be loaded in any type down to bfloat16
 PLAIN_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -52,20 +51,28 @@ class Base:
     samples: dict[str, tuple[float, ...]]  # of its weights, by name
 
 
-def install(model: Any, memory: XGram, base: Base | None = None) -> Any:
+def require_no_memory(model: Any) -> None:
+    if memory := adapter_of(model):
+        raise GramletError(f"this model has an {memory.title} memory already")
+
+
+def install(model: Any, memory: Adapter, base: Base | None = None, sparse: bool = True) -> Any:
     """Freeze the model, connect the memory, and make `save_pretrained` write an adapter."""
     base = base or Base(_lasting_name(model), model.config.model_type, memory.shape, _samples(model))
     own_names = list(model.state_dict())
     connect(model, memory)
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(name.startswith(PREFIX))
+        parameter.requires_grad_(name.startswith(PREFIXES))
     leave_out_of_saves(model, own_names)
-    model.save_pretrained = partial(_save, model, base, frozenset(own_names))
+    choose_updates(memory, sparse)
+    model.disable_memory = memory.disabled
+    model.save_pretrained = partial(_save, model, memory, base, frozenset(own_names))
     return model
 
 
 def _save(
     model: Any,
+    memory: Adapter,
     base: Base,
     own_names: frozenset[str],
     save_directory: str | os.PathLike[str],
@@ -74,39 +81,40 @@ def _save(
     **unused: Any,
 ) -> None:
     """The memory, with any weight of the base that has been made trainable again."""
-    folder, memory = Path(save_directory), model.xgram
+    folder = Path(save_directory)
     if unused.get("push_to_hub"):
         raise GramletError("save the adapter first, then upload its folder with huggingface_hub")
-    if any(view.folded for *_, view in memory.views()):
+    if any(isinstance(table, TableEmbedding) for table in memory.tables_by_name().values()):
         raise GramletError("this model reads its tables from a pack, so it has none to save")
-    if (folder / CONFIG).exists() and read_json(folder / CONFIG).get("model_type") != ADAPTER_TYPE:
+    if (folder / CONFIG).exists() and read_json(folder / CONFIG).get("model_type") not in ADAPTERS:
         raise GramletError(
             f"{folder} holds a model, which the adapter would overwrite: choose another folder"
         )
     unfrozen = own_names & {name for name, weight in model.named_parameters() if weight.requires_grad}
     state = model.state_dict() if state_dict is None else state_dict
-    added = [name for name in model.state_dict() if name not in own_names and not name.startswith(PREFIX)]
+    added = [name for name in model.state_dict() if name not in own_names and not name.startswith(PREFIXES)]
     if lost := added or [name for name in _changed_weights(base, model) if name not in unfrozen]:
         raise GramletError(
-            f"{lost[0]} was added or changed after X-GRAM was, and the adapter would leave it out. "
+            f"{lost[0]} was added or changed after {memory.title} was, and the adapter would leave it out. "
             "It keeps the base model's own weights while they require gradients, and no others"
         )
     if not saves_on_this_rank(model, is_main_process):
         return
-    kept = {name: t.contiguous() for name, t in state.items() if name.startswith(PREFIX) or name in unfrozen}
+    kept = {
+        name: t.contiguous() for name, t in state.items() if name.startswith(PREFIXES) or name in unfrozen
+    }
     write_tensors(kept, folder / WEIGHTS)
     config = {
-        "model_type": ADAPTER_TYPE,
+        "model_type": memory.model_type,
         "format_version": FORMAT_VERSION,
         "vocab_size": memory.shape.vocabulary,
         "max_position_embeddings": model.config.max_position_embeddings,
-        "xgram": memory.settings,
+        **memory.description(),
         "base": asdict(replace(base, name=portable_name(base.name, folder))),
     }
     write_json(config, folder / CONFIG)
-    adapter_card(
-        "An X-GRAM", sum(weight.numel() for weight in memory.parameters()), _credit(base.name)
-    ).write(folder)
+    parameters = sum(weight.numel() for weight in memory.parameters())
+    adapter_card(f"An {memory.title}", parameters, _credit(base.name)).write(folder)
 
 
 def read_base(adapter: Checkpoint) -> Base:
@@ -131,16 +139,16 @@ def load_adapter(model: Any, adapter: Checkpoint, weights: Path, tables: Mapping
             f"{label} was trained on another base model ({base.name or base.architecture}) "
             f"than {model.name_or_path or 'this one'}: {fault}"
         )
+    require_no_memory(model)
     with torch.random.fork_rng(devices=[]):  # the initial weights are overwritten; leave the caller's seed be
-        memory = new_memory(model, parse_config(config.get("xgram")), base.shape, unallocated_table)
-    views = memory.views_by_table()
+        memory = ADAPTERS[config["model_type"]].unallocated(config, base.shape)
     for name, table in tables.items():
-        if name not in views:
+        if name not in memory.tables_by_name():
             raise GramletError(f"{label} has no table {name}")
-        views[name].table = TableEmbedding(table)
-    expected = memory.state_dict(prefix=PREFIX)
+        memory.serve(name, table)
+    expected = memory.state_dict(prefix=(prefix := f"{memory.key}."))
     stored = _read_weights(weights, expected, model.state_dict(), tables)
-    own = {name.removeprefix(PREFIX): stored.pop(name).to(like.dtype) for name, like in expected.items()}
+    own = {name.removeprefix(prefix): stored.pop(name).to(like.dtype) for name, like in expected.items()}
     memory.load_state_dict(own, assign=True)
     memory.check_served_tables()
     install(model, memory, base).load_state_dict(stored, strict=False)
@@ -158,7 +166,7 @@ def _read_weights(
             names = {*file.keys(), *needed}.difference(skipped)
             for name in sorted(names):
                 found = file.get_slice(name).get_shape()
-                if found != shapes.get(name) and name != SETTINGS:
+                if found != shapes.get(name) and not (name in needed and name.endswith(SETTINGS)):
                     raise GramletError(f"{path} has {name} as {found}, but the model has {shapes.get(name)}")
             return {name: file.get_tensor(name).clone() for name in names}  # copies, which outlive the file
     except (OSError, SafetensorError) as error:
@@ -174,7 +182,11 @@ def _samples(model: Any) -> dict[str, tuple[float, ...]]:
     """Of each weight, from its first value to its last. Quantised ones are left out; the norms still tell."""
     samples = {}
     for name, weight in model.named_parameters():
-        if weight.dtype in PLAIN_TYPES and weight.numel() and not (weight.is_meta or name.startswith(PREFIX)):
+        if (
+            weight.dtype in PLAIN_TYPES
+            and weight.numel()
+            and not (weight.is_meta or name.startswith(PREFIXES))
+        ):
             places = [(weight.numel() - 1) * step // (SAMPLED_VALUES - 1) for step in range(SAMPLED_VALUES)]
             samples[name] = tuple(weight.detach().flatten()[places].tolist())
     return samples

@@ -67,7 +67,7 @@ class EngramHash(nn.Module):
             self.register_buffer(name, torch.tensor(getattr(hashed, name)), persistent=False)
 
     def forward(self, timeline: Timeline) -> Tensor:
-        window = timeline.window(len(self.multipliers))
+        window = timeline.window(len(self.multipliers)).to(self.token_map.device)
         window = cut_window(window, (window < 0) | (window == self.image_token), self.pad_token)
         return xor_row_ids(self.token_map[window], self.multipliers, self.head_sizes, self.offsets)
 
@@ -93,6 +93,10 @@ class EngramMemory(GatedMemory):
 
     @staticmethod
     def config_keys(sizes: Sizes, tokenizer: Tokenizer, eos: int) -> dict[str, Any]:
+        return EngramMemory.hash_keys(sizes, build_token_map(tokenizer), eos)
+
+    @staticmethod
+    def hash_keys(sizes: Sizes, token_map: Tensor, pad: int) -> dict[str, Any]:
         layer_ids = sorted(set(sizes.memory_layers or (sizes.early_layer, sizes.layers // 2)))
         keys = {
             "engram_layer_ids": layer_ids,
@@ -100,8 +104,8 @@ class EngramMemory(GatedMemory):
             "engram_n_heads": sizes.heads_per_order,
             "engram_vocab_size": sizes.rows_per_head,
             "engram_head_dim": sizes.row_width or 256,
-            "engram_pad_token_id": eos,
-            "engram_compressed_vocab_size": int(build_token_map(tokenizer).max()) + 1,
+            "engram_pad_token_id": pad,
+            "engram_compressed_vocab_size": int(token_map.max()) + 1,
         }
         rows = [sum(deepseek.layer_hash(keys, layer_id).head_sizes) for layer_id in layer_ids]
         return keys | {"engram_num_embeddings": rows}
@@ -144,7 +148,8 @@ class EngramMemory(GatedMemory):
         weight = self.q_weight.float() * self.k_weight.float()
         queries = F.rms_norm(hidden.float(), size, eps=self.eps) * weight
         gate = signed_root_gate(F.rms_norm(keys.float(), size, eps=self.eps), queries, zero_is_positive=True)
-        return gate.masked_fill((timeline.tokens == self.hash.image_token)[..., None], 0).to(hidden.dtype)
+        is_image = timeline.tokens.to(gate.device) == self.hash.image_token
+        return gate.masked_fill(is_image[..., None], 0).to(hidden.dtype)
 
     def set_gate_weights(self, gain: float) -> None:
         nn.init.constant_(self.q_weight, gain)

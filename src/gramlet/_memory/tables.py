@@ -102,6 +102,10 @@ def trainable_table(rows: int, width: int) -> nn.Embedding:
     return nn.Embedding.from_pretrained(initial_rows(rows, width, range(rows)), freeze=False, sparse=True)
 
 
+def zero_table(rows: int, width: int) -> nn.Embedding:
+    return nn.Embedding.from_pretrained(torch.zeros(rows, width), freeze=False, sparse=True)
+
+
 def unallocated_table(rows: int, width: int) -> nn.Embedding:
     """A shape without memory, to be filled from a checkpoint or replaced by a `TableEmbedding`."""
     return nn.Embedding.from_pretrained(torch.empty(rows, width, device="meta"), freeze=False, sparse=True)

@@ -8,7 +8,7 @@ from gramlet._arguments import whole_number, whole_numbers
 Config = Mapping[str, Any]
 
 DECODER_TYPE = "gramlet"  # the model_type of what `gramlet train` writes
-ADAPTER_TYPE = "gramlet-xgram"  # of a memory that is saved without its base model
+XGRAM_ADAPTER, ENGRAM_ADAPTER = "gramlet-xgram", "gramlet-engram"  # of a memory without its base model
 
 
 def setting(config: Config, key: str, default: Any = None) -> Any:

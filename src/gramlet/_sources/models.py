@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from gramlet._arguments import Location
 from gramlet._errors import GramletError
 from gramlet._pack.manifest import MANIFEST, PACK_FOLDER
-from gramlet._sources.config import ADAPTER_TYPE
+from gramlet._sources.config import ENGRAM_ADAPTER, XGRAM_ADAPTER
 from gramlet._sources.stores import LocalStore
 from gramlet._sources.tensors import Checkpoint
 
@@ -84,7 +84,7 @@ def _walk(folder: Path, prefix: str = "") -> Iterator[str]:
 
 
 def is_adapter(checkpoint: Checkpoint) -> bool:
-    return checkpoint.config.get("model_type") == ADAPTER_TYPE
+    return checkpoint.config.get("model_type") in (XGRAM_ADAPTER, ENGRAM_ADAPTER)
 
 
 def portable_name(base: str, adapter: Path) -> str:

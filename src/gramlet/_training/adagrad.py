@@ -1,11 +1,12 @@
 """The tables' optimiser."""
 
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from gramlet._memory.adagrad import adagrad_step, rms_by_row
 
 
 class RowAdagrad(torch.optim.Optimizer):
@@ -29,18 +30,10 @@ class RowAdagrad(torch.optim.Optimizer):
         for table in self.param_groups[0]["params"]:
             if table.grad is None:
                 continue
-            gradient = table.grad.coalesce()  # one entry per distinct row
-            ids, values = gradient.indices()[0], gradient.values()
-            squares = self.state[table]["squares"]
-            squares[ids] += _rms(values).square()
-            self.state[table]["updates"][ids] += 1
-            rates = self.param_groups[0]["lr"] * (squares[ids] + 1e-30).rsqrt()
-            rows = table.index_select(0, ids).addcmul_(values, rates[:, None], value=-1)
+            state = self.state[table]
+            ids, rows = adagrad_step(table, table.grad, state["squares"], self.param_groups[0]["lr"])
+            state["updates"][ids] += 1
             table.index_copy_(0, ids, self._even_out(rows))
 
     def _even_out(self, rows: Tensor) -> Tensor:
-        return rows.mul_(self._row_rms / _rms(rows)[:, None]) if self._row_rms else rows
-
-
-def _rms(rows: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(rows, dim=1) / math.sqrt(rows.shape[1])
+        return rows.mul_(self._row_rms / rms_by_row(rows)[:, None]) if self._row_rms else rows

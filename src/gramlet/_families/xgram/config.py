@@ -3,17 +3,27 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from gramlet._arguments import whole_number, whole_numbers
 from gramlet._errors import GramletError
 
 SITES = ("h", "q", "k", "qk", "v", "o")
-PRESETS: dict[str, dict[str, tuple[int, ...]]] = {
-    "1x": {"v": (3, 5)},
-    "2x": {"h": (3,), "v": (3, 5)},
-    "4x": {"h": (3, 5, 7), "v": (3, 5)},
+
+
+class Preset(NamedTuple):
+    views: dict[str, tuple[int, ...]]
+    table_ratio: float = 0.5
+    aliases: int = 3
+
+
+PRESETS = {
+    "small": Preset({"v": (3,)}, table_ratio=0.05, aliases=0),  # for adapters; the others are the paper's
+    "1x": Preset({"v": (3, 5)}),
+    "2x": Preset({"h": (3,), "v": (3, 5)}),
+    "4x": Preset({"h": (3, 5, 7), "v": (3, 5)}),
 }
+OF_PRESET: Any = None
 MAX_KERNEL, MAX_VIEWS = 64, 64
 # name: least, most
 COUNTS = {"vip_tokens": (0, 2**22), "aliases": (0, 15), "buckets": (1, 2**16)}
@@ -25,7 +35,8 @@ class XGramConfig:
     """An X-GRAM memory: where it enters the model, and how tokens share its rows.
 
     Attributes:
-        preset: "1x", "2x" or "4x".
+        preset: "1x", "2x" or "4x"; or "small", which is sized for an adapter. It gives the views, and the
+            defaults of table_ratio and aliases.
         table_ratio: rows per table, as a share of the vocabulary.
         views: in place of the preset, the kernel size of each view at each site, as in {"v": [3, 5]}.
             The sites are h (residual), q, k, qk (one signal for both), v and o. Size 0 is no convolution.
@@ -39,13 +50,13 @@ class XGramConfig:
 
     preset: str = "1x"
     _: KW_ONLY
-    table_ratio: float = 0.5
+    table_ratio: float = OF_PRESET
     views: Mapping[str, Sequence[int]] | None = None
     layers: Sequence[int] | None = None
     depth_scale: bool = True
     hashing: bool = True
     vip_tokens: int = 200
-    aliases: int = 3
+    aliases: int = OF_PRESET
     alias_decay: float = 0.8
     buckets: int = 32
     smoothing: float = 0.5
@@ -53,6 +64,9 @@ class XGramConfig:
     def __post_init__(self) -> None:
         if not isinstance(self.preset, str) or self.preset not in PRESETS:
             raise GramletError(f"unknown X-GRAM preset {self.preset!r}: choose from {', '.join(PRESETS)}")
+        for name in ("table_ratio", "aliases"):
+            if getattr(self, name) is OF_PRESET:
+                object.__setattr__(self, name, getattr(PRESETS[self.preset], name))
         for name, (least, most) in COUNTS.items():
             whole_number(getattr(self, name), f"X-GRAM's {name}", least, most)
         for name, most in FRACTIONS.items():
@@ -98,5 +112,5 @@ def spelled_out(config: XGramConfig, blocks: int) -> dict[str, Any]:
         raise GramletError(
             f"a memory is asked for in block {layers[-1]}, but the blocks are 0 to {blocks - 1}"
         )
-    views = config.views or PRESETS[config.preset]
+    views = config.views or PRESETS[config.preset].views
     return vars(config) | {"views": {s: list(views[s]) for s in SITES if s in views}, "layers": layers}
