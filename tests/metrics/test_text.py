@@ -17,6 +17,7 @@ from gramlet import GramletError
 from gramlet._families.discovery import find_tables
 from gramlet._metrics.text import TextReader
 from gramlet._sources.tensors import Checkpoint
+from gramlet._text.texts import open_texts
 
 WORDS = ["<unk>", *(f"w{number}" for number in range(1, 128))]
 
@@ -44,7 +45,9 @@ def test_the_metric_predicts_the_kl_of_small_errors(kind, text, tmp_path):
     model.model.layers[0].input_layernorm.weight *= torch.logspace(-1, 1, 32)
     model.save_pretrained(folder)
     source = Checkpoint(folder)
-    metric = TextReader(source, [text]).metrics(find_tables(source, [name]), {})[name].matrices[0, 0]
+    metric = (
+        TextReader(source, open_texts(text)).metrics(find_tables(source, [name]), {})[name].matrices[0, 0]
+    )
     strengths, axes = np.linalg.eigh(metric)
     tokens = torch.tensor([WORDS.index(word) for word in text.read_text().split()[:1024]]).view(4, 256)
     weight, exact = model.double().get_parameter(name), model(tokens).logits.log_softmax(-1)

@@ -2,7 +2,9 @@
 
 # ruff: noqa: E501
 
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 from gramlet import GramletError
 from gramlet._text.facts import Fact, read_facts
@@ -24,6 +26,8 @@ QUOTED = '"[""Rousseau"", ""J.-J. Rousseau""]"'
         f"\ufeffMy facts;;\r\n\r\n Question ;Possible Answers;S_POP\r\n{QUESTION};['Rousseau', 'J.-J. Rousseau'];12 345\r\n;;\r\nCapital of Peru?;Lima;\r\n",
         f'"question", "answer", "popularity"\n"{QUESTION}", {QUOTED}, "12345,0"\n"Capital of Peru?", "Lima", ""',
         f'\n{{"Question": "{QUESTION}", "answers": ["Rousseau", "J.-J. Rousseau"], "s_pop": 12345}}\r\n\n{{"question": "Capital of Peru?", "answer": "Lima"}}',
+        f'[\n {{\n  "question": "{QUESTION}",\n  "answers": ["Rousseau", "J.-J. Rousseau"], "s_pop": 12345}},\n {{"question": "Capital of Peru?", "answer": "Lima"}}\n]',
+        f"""question,answer,s_pop\n"{QUESTION}","['Rousseau'\n 'J.-J. Rousseau']",12345\nCapital of Peru?,Lima,""",
     ],
 )  # fmt: skip
 def test_every_spelling_gives_the_same_facts(text, tmp_path):
@@ -41,13 +45,18 @@ def test_every_spelling_gives_the_same_facts(text, tmp_path):
         (b"question,answer\nLyon, the city,France\n", "line 2 has 3 cells for 2 columns"),
         (b"question,answer,s_pop\nLyon,236\n", "line 2 has 2 cells for 3 columns"),
         (b"question,answer\nLyon,\n", "line 2 needs one answer"),
-        (b'question,answer\n"Lyon,France\nNice,France\n', "line 3"),
+        (b'question,answer\n"Lyon,France\nNice,France\n', "line 2 has a quote"),
+        (b'question\tanswer\na\tb\nc\t"d\ne\tf\ng\th"\n', "line 3 opens a quote that runs on"),
+        (b'question,answer\n"a,b\nc",d\n', "line 2 opens a quote that runs on"),
+        (b"question\tanswer\na\t[Rome, Roma]\n", "line 2 has a broken list"),
+        (b"question\tanswer\na\t[Rome, Roma\n", "line 2 has a broken list"),
+        (b'[{"question": "a", "answer": "b"},\n3]', "line 2 is not a JSON object"),
         (b"question;answer;s_pop\na;b;1.234\n", "line 2 has the ambiguous popularity 1.234"),
         (b"question;answer;s_pop\na;b;many\n", "not a number"),
         (b"question;answer\na;['b'\n", "broken list"),
         (b'{"city": "Lyon", "answer": "France"}', "line 1 has no question; its columns are city, answer"),
         (b'{"question": "a", "answer": {"b": 1}}', "needs one answer"),
-        (b'{"question": "a",\n"answer": "b"}', "line 1 is not JSON"),
+        (b'{"question": "a",\n{"answer": "b"}', "line 1 is not JSON"),
         ("question,answer\nNîmes,France".encode("cp1252"), "not UTF-8"),
     ],
 )
@@ -55,3 +64,11 @@ def test_an_unusable_file_is_named(content, message, tmp_path):
     (tmp_path / "facts").write_bytes(content)
     with pytest.raises(GramletError, match=message):
         read_facts(tmp_path / "facts")
+
+
+def test_facts_in_parquet_and_brackets_within_an_answer(tmp_path):
+    rows = [{"Question": "a", "answers": ["[b]", "c"], "s_pop": 3}, {"Question": "d", "answers": ["e"]}]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "facts.parquet")
+    assert read_facts(tmp_path / "facts.parquet") == [Fact("a", ("[b]", "c"), 3), Fact("d", ("e",), None)]
+    (tmp_path / "facts.csv").write_text("question,answer\na,[sic] Rome\n")
+    assert read_facts(tmp_path / "facts.csv")[0].answers == ("[sic] Rome",)

@@ -1,4 +1,4 @@
-"""From files as people save them to batches."""
+"""From documents to batches."""
 
 import itertools
 import json
@@ -8,71 +8,15 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from gramlet._errors import GramletError
 from gramlet._text.passages import Passage, read_passages
 from gramlet._training.corpus import NO_TARGET, TOKEN, Batches, write_tokens
-from gramlet._training.run import train
 from gramlet._training.tokenizer import open_tokenizer, train_tokenizer
-
-DOCUMENTS = ["Zürich\u2028lies by a lake.", "Two\nlines."]
-LINES = [json.dumps({"title": "t", "text": text}, ensure_ascii=False) for text in DOCUMENTS]
-
-
-def read(tmp_path, name, contents):
-    (tmp_path / name).write_bytes(contents)
-    return [text for text, _ in read_passages([tmp_path / name])]
 
 
 def word_tokenizer():
     tokenizer = Tokenizer(models.WordLevel({"<s>": 0, "</s>": 1, "a": 2, "b": 3}, "a"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return tokenizer
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_line_endings_and_byte_order_marks_change_nothing(encoding, newline, tmp_path):
-    jsonl = newline.join(["", LINES[0], " ", '{"text": ""}', LINES[1]])
-    assert read(tmp_path, "a.JSONL", jsonl.encode(encoding)) == DOCUMENTS
-    assert read(tmp_path, "a.txt", f"Zürich{newline}Bern".encode(encoding)) == ["Zürich\nBern"]
-
-
-@pytest.mark.parametrize(
-    ("name", "contents", "message"),
-    [
-        ("a.txt", "Zürich".encode("cp1252"), "not UTF-8"),
-        ("a.txt", "Bern".encode("utf-16"), "not UTF-8"),
-        ("a.txt", "Bern".encode("utf-16-le"), "NUL bytes"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": "b', "line 2 is not JSON"),
-        ("a.json", b'[{"text": "a"}]', "line 1 is not a JSON object"),
-        ("a.jsonl", b'{"content": "a"}', r"no string under 'text'; its keys are \['content'\]"),
-        ("a.jsonl", b'{"text": null}', "no string under 'text'"),
-        ("a.jsonl", rb'{"text": "\ud83d"}', "surrogate"),
-        ("a.jsonl", b'{"text": " "}\n\n', "is empty"),
-        ("a.txt", b"", "is empty"),
-        ("a.txt", b"\xef\xbb\xbf \r\n", "is empty"),
-    ],
-)
-def test_bad_text_is_named(name, contents, message, tmp_path):
-    (tmp_path / name).write_bytes(contents)
-    with pytest.raises(GramletError, match=message):
-        train(tmp_path / name, tmp_path / "out")
-
-
-def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("gramlet._text.passages.MAX_LINE_CHARACTERS", 20)
-    with pytest.raises(GramletError, match="line 1 is longer than the limit of 20"):
-        read(tmp_path, "a.jsonl", LINES[0].encode())
-
-
-@pytest.mark.parametrize("separator", ["\n", " "])
-def test_a_long_file_is_one_document_with_whole_words(separator, tmp_path):
-    text = f"alpha beta gamma{separator}" * 20_000
-    (tmp_path / "a.txt").write_text(text)
-    passages = list(read_passages([tmp_path / "a.txt"]))
-    assert [passage.continues for passage in passages[:3]] == [False, True, True]
-    assert "".join(passage.text for passage in passages) == text
-    assert {word for passage in passages for word in passage.text.split()} == {"alpha", "beta", "gamma"}
 
 
 def test_tokenizing_holds_little_of_the_corpus(tmp_path):

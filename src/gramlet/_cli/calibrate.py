@@ -7,16 +7,19 @@ from typer import Argument, Option
 
 import gramlet
 from gramlet._cli.display import meter, print_table
-from gramlet._cli.options import Context, Device, Dtype, MaxTokens, Model, Revision
+from gramlet._cli.options import Context, Device, Dtype, MaxTokens, Model, Revision, TextField
 
 
 def calibrate(
     checkpoint: Model,
-    text: Annotated[list[Path], Option(help="Plain text or JSONL, like what will be served. Repeatable.")],
+    text: Annotated[
+        list[Path], Option(help="A file or folder of text, like what will be served. Repeatable.")
+    ],
     pack: Annotated[
         str | None, Argument(help="A ladder's folder. An attached checkpoint needs none.")
     ] = None,
     bits_read: Annotated[float, Option(help="The budget to show thresholds for. All are stored.")] = 1.5,
+    text_field: TextField = None,
     max_tokens: MaxTokens = 131_072,
     context: Context = None,
     dtype: Dtype = None,
@@ -30,6 +33,7 @@ def calibrate(
             checkpoint,
             pack,
             text=text,
+            text_field=text_field,
             bits_read=bits_read,
             max_tokens=max_tokens,
             context=context,

@@ -16,6 +16,7 @@ from gramlet._cli.options import (
     Revision,
     Source,
     Tensors,
+    TextField,
     Threads,
 )
 from gramlet._kernels.cpu import thread_count
@@ -34,6 +35,7 @@ def compress(
     ] = None,
     for_model: ForModel = False,
     text: FittingText = None,
+    text_field: TextField = None,
     exact_rows: ExactRows = None,
     tensor: Tensors = None,
     threads: Threads = None,
@@ -52,6 +54,7 @@ def compress(
             basis=basis,
             for_model=for_model,
             text=text,
+            text_field=text_field,
             exact_rows=exact_rows,
             tensor=tensor,
             threads=threads,

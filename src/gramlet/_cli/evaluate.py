@@ -8,7 +8,7 @@ from typer import Option
 
 import gramlet
 from gramlet._cli.display import meter, print_table
-from gramlet._cli.options import Context, Device, Dtype, MaxTokens, Model, Revision
+from gramlet._cli.options import Context, Device, Dtype, MaxTokens, Model, Revision, TextField
 from gramlet._evaluation.limit import LimitError
 from gramlet._evaluation.summary import Grid, Results, diagnostic_grids, grids, measured_workloads
 from gramlet._evaluation.text_plot import text_plot
@@ -20,8 +20,8 @@ COLUMNS = 100
 def evaluate(
     checkpoint: Model,
     pack: Annotated[list[str] | None, Option(help="A pack to measure. Repeatable.")] = None,
-    text: Annotated[list[Path] | None, Option(help="Plain text or JSONL. Repeatable.")] = None,
-    facts: Annotated[Path | None, Option(help="TSV, CSV or JSONL with PopQA's columns.")] = None,
+    text: Annotated[list[Path] | None, Option(help="A file or folder of text. Repeatable.")] = None,
+    facts: Annotated[Path | None, Option(help="TSV, CSV, JSON or parquet with PopQA's columns.")] = None,
     json_file: Annotated[Path | None, Option("--json", help="Write the results here as JSON.")] = None,
     report: Annotated[Path | None, Option(help="Write an HTML report here.")] = None,
     baseline: Annotated[
@@ -36,6 +36,7 @@ def evaluate(
     policy: Annotated[list[str] | None, Option(help="damage, gate, frequency or random. Repeatable.")] = None,
     recompute_gate: Annotated[bool, Option(help="Refine the gates of refined tokens too.")] = True,
     prompt: Annotated[str | None, Option(help="A template for facts, with {question} in it.")] = None,
+    text_field: TextField = None,
     max_tokens: MaxTokens = 32_768,
     context: Context = None,
     dtype: Dtype = None,
@@ -49,6 +50,7 @@ def evaluate(
                 checkpoint,
                 pack,
                 text=text,
+                text_field=text_field,
                 facts=facts,
                 baselines=baseline and [name for name in baseline if name != "none"],
                 bits_read=bits_read,

@@ -19,6 +19,7 @@ Overwrite = Annotated[
 FirstLevel = Annotated[int | None, Option(help="1 takes a ladder's first level alone.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Model = Annotated[str, Argument(help="A checkpoint folder, or its Hub id.")]
+TextField = Annotated[str | None, Option(help="The column or key that holds the text.  [default: text]")]
 MaxTokens = Annotated[int, Option(help="Read this many tokens of the text at most.")]
 Context = Annotated[int | None, Option(help="Tokens in a window.  [default: 512, or the model's limit]")]
 Dtype = Annotated[str | None, Option(help="Of the backbone, such as float32.  [default: the checkpoint's]")]

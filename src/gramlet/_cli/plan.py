@@ -15,7 +15,17 @@ from gramlet._cli.display import (
     print_table,
     shape_cells,
 )
-from gramlet._cli.options import AsJson, ExactRows, FittingText, ForModel, Revision, Source, Tensors, Threads
+from gramlet._cli.options import (
+    AsJson,
+    ExactRows,
+    FittingText,
+    ForModel,
+    Revision,
+    Source,
+    Tensors,
+    TextField,
+    Threads,
+)
 from gramlet._files import format_bytes
 from gramlet._plan.fit import GPU_SHARE, HOST_SHARE
 
@@ -32,6 +42,7 @@ def plan(
     source: Source,
     for_model: ForModel = False,
     text: FittingText = None,
+    text_field: TextField = None,
     exact_rows: ExactRows = None,
     tensor: Tensors = None,
     threads: Threads = None,
@@ -47,6 +58,7 @@ def plan(
             source,
             for_model=for_model,
             text=text,
+            text_field=text_field,
             exact_rows=exact_rows,
             tensor=tensor,
             threads=threads,

@@ -18,7 +18,6 @@ from gramlet._compress.choice import Choice, Chooser, exact_rows_of
 from gramlet._compress.drafts import Draft, draft_table, dump_fit, read_fit
 from gramlet._errors import GramletError
 from gramlet._families.discovery import find_tables
-from gramlet._files import file_digest
 from gramlet._kernels import cpu
 from gramlet._metrics.request import Reader, ReaderRequest
 from gramlet._metrics.tying import is_tied, tied_advice
@@ -31,7 +30,7 @@ from gramlet._sources.matrix import Matrix
 from gramlet._sources.sampling import take_sample
 from gramlet._sources.stores import TouchedError
 from gramlet._sources.tensors import Checkpoint
-from gramlet._text.inputs import existing_files
+from gramlet._text.texts import TextSource, open_texts
 
 RESTARTS = 3
 
@@ -46,7 +45,8 @@ def compress(
     effort: str = "default",
     basis: bool | None = None,
     for_model: bool = False,
-    text: Location | Sequence[Location] | None = None,
+    text: TextSource | None = None,
+    text_field: str | None = None,
     exact_rows: int | None = None,
     tensor: str | Sequence[str] | None = None,
     threads: int | None = None,
@@ -67,7 +67,7 @@ def compress(
         effort: "fast", "default" or "best". It changes time and error, not size.
         basis: code rows in other coordinates, at uneven rates; by default, where a sample shows that it pays.
         for_model: fit the basis to the weights that read an n-gram table.
-        text: fit it to how the model reads the table on these plain text or JSONL files.
+        text, text_field: fit it to how the model reads the table on this text, given as to `train`.
         exact_rows: keep the rows of this many of the text's commonest tokens whole.
         tensor: the matrices to compress, in place of the tables that are recognised. Of one in memory,
             the name to give it; by default, "weight".
@@ -78,7 +78,7 @@ def compress(
     """
     wanted, request = (
         Format(bits, ladder, signs, effort, basis),
-        ReaderRequest(for_model, existing_files(text), exact_rows, basis),
+        ReaderRequest(for_model, open_texts(text, text_field), exact_rows, basis),
     )
     if signs and request.flags():
         raise GramletError(f"sign codes are a baseline, and take no {request.flags()[0]}")
@@ -167,7 +167,9 @@ def record_bytes(matrix: Matrix, wanted: Format) -> int:
 def _versions(checkpoint: Checkpoint, matrices: list[Matrix], request: ReaderRequest) -> dict[str, str]:
     files = {tensor.file for matrix in matrices for tensor in matrix.tensors}
     versions = {file: checkpoint.store.version(file) for file in sorted(files)}
-    return versions | {f"text {number}": file_digest(path) for number, path in enumerate(request.text)}
+    return versions | {
+        f"text {number}": f"{text.field} {text.digest()}" for number, text in enumerate(request.text)
+    }
 
 
 def _new_drafts(

@@ -23,7 +23,8 @@ from gramlet._sources.matrix import Matrix
 from gramlet._sources.models import is_adapter, open_model
 from gramlet._sources.tensors import Checkpoint
 from gramlet._text.facts import read_facts
-from gramlet._text.inputs import existing_files, window_length
+from gramlet._text.inputs import window_length
+from gramlet._text.texts import TextSource, open_texts
 
 REPORT_VERSION = 1
 DEFAULT_TOKENS = 32_768
@@ -33,7 +34,8 @@ def evaluate(
     checkpoint: Location,
     pack: Location | Sequence[Location] | None = None,
     *,
-    text: Location | Sequence[Location] | None = None,
+    text: TextSource | None = None,
+    text_field: str | None = None,
     facts: Location | None = None,
     baselines: Sequence[str] | None = None,
     bits_read: Sequence[float] | None = None,
@@ -53,8 +55,8 @@ def evaluate(
     """Measure a model with its own tables, with each baseline and on each pack. Returns plain data.
 
     Args:
-        text: plain text or JSONL files, for KL, top-1 agreement and perplexity; or for an encoder's cosines.
-        facts: a TSV, CSV or JSONL file with PopQA's columns, for recall by popularity.
+        text, text_field: as `train` takes it, for KL, agreement and perplexity; or an encoder's cosines.
+        facts: a TSV, CSV, JSON or parquet file with PopQA's columns, for recall by popularity.
         baselines: of zeroed; of min-max, best-step, codebook and low-rank, which take each pack's size; and
             of ggml's types. By default those five, Q4_0, and the ggml type next in size to each pack.
         bits_read, policies, recompute_gate: how ladders are swept; by default, every policy that applies.
@@ -76,12 +78,13 @@ def evaluate(
     from gramlet._memory.timeline import Timeline
     from gramlet._text.workloads import Workload, fact_items
 
-    texts, known = existing_files(text), [f for path in existing_files(facts) for f in read_facts(path)]
+    texts, fact_files = open_texts(text, text_field), list(map(Path, as_list(facts)))
+    known = [fact for path in fact_files for fact in read_facts(path)]
     if not texts and not known:
         raise GramletError("there is nothing to measure on: give text, facts or both")
     if max_kl is not None:
         check_limit(max_kl, bool(as_list(pack)))
-    _check_outputs([json_file, report], [*texts, *existing_files(facts)])
+    _check_outputs([json_file, report], [*(file for own in texts for file in own.files), *fact_files])
     source = open_model(checkpoint, revision)
     if attached_tables(source):
         raise GramletError(
@@ -137,7 +140,7 @@ def evaluate(
         "tables": list(originals),
         "task": task.name,
         "settings": {
-            "text": ", ".join(path.name for path in texts),
+            "text": ", ".join(own.name for own in texts),
             "facts": facts and Path(facts).name,
             "prompt": prompt,
             "context": length,

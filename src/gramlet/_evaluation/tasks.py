@@ -4,7 +4,6 @@ import inspect
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from gramlet._evaluation import statistics
 from gramlet._evaluation.comparison import Judge, Tallies
 from gramlet._sources.config import integer
 from gramlet._sources.tensors import Checkpoint
+from gramlet._text.texts import Text
 from gramlet._text.workloads import Batch, Workload, enclosed_workload, last_logits, text_items
 
 CHUNK_LOGITS = 2**17  # compared at a time, to stay in the cache
@@ -42,7 +42,7 @@ class Task(ABC):
 
     @abstractmethod
     def workload(
-        self, paths: Sequence[Path], tokenizer: Any, context: int, limit: int, vocabulary: int
+        self, texts: Sequence[Text], tokenizer: Any, context: int, limit: int, vocabulary: int
     ) -> Workload: ...
 
     @abstractmethod
@@ -63,9 +63,9 @@ class NextToken(Task):
     name, loss = "next-token", "kl"
 
     def workload(
-        self, paths: Sequence[Path], tokenizer: Any, context: int, limit: int, vocabulary: int
+        self, texts: Sequence[Text], tokenizer: Any, context: int, limit: int, vocabulary: int
     ) -> Workload:
-        return Workload(text_items(paths, tokenizer, context, limit), vocabulary)
+        return Workload(text_items(texts, tokenizer, context, limit), vocabulary)
 
     def outputs(self, model: Any, batch: Batch) -> Tensor:
         return last_logits(model, batch.inputs, batch.targets.shape[1])
@@ -106,11 +106,11 @@ class MaskedToken(NextToken):
     name = "masked-token"
 
     def workload(
-        self, paths: Sequence[Path], tokenizer: Any, context: int, limit: int, vocabulary: int
+        self, texts: Sequence[Text], tokenizer: Any, context: int, limit: int, vocabulary: int
     ) -> Workload:
         if tokenizer.mask_token_id is None:
             raise GramletError("this model fills in masked tokens, and its tokenizer has no mask token")
-        return enclosed_workload(paths, tokenizer, context, limit, vocabulary, tokenizer.mask_token_id)
+        return enclosed_workload(texts, tokenizer, context, limit, vocabulary, tokenizer.mask_token_id)
 
     def outputs(self, model: Any, batch: Batch) -> Tensor:
         return model(batch.inputs.to(model.device)).logits[:, batch.places]
@@ -131,9 +131,9 @@ class Encoding(Task):
         self.notes = [f"The cosines are of the encoder's states, before {later}."] if later else []
 
     def workload(
-        self, paths: Sequence[Path], tokenizer: Any, context: int, limit: int, vocabulary: int
+        self, texts: Sequence[Text], tokenizer: Any, context: int, limit: int, vocabulary: int
     ) -> Workload:
-        return enclosed_workload(paths, tokenizer, context, limit, vocabulary)
+        return enclosed_workload(texts, tokenizer, context, limit, vocabulary)
 
     def outputs(self, model: Any, batch: Batch) -> Tensor:
         states = getattr(model.base_model(batch.inputs.to(model.device)), "last_hidden_state", None)

@@ -1,7 +1,6 @@
 """Sample text to the thresholds that hold a ladder's reads to a budget."""
 
 import os
-from collections.abc import Sequence
 from typing import Any
 
 from gramlet._arguments import Location, require_extra
@@ -13,7 +12,8 @@ from gramlet._models import loading
 from gramlet._progress import Odometer, Progress
 from gramlet._sources.config import integer
 from gramlet._sources.models import open_model
-from gramlet._text.inputs import existing_files, window_length
+from gramlet._text.inputs import window_length
+from gramlet._text.texts import TextSource, open_texts
 
 MIN_TOKENS = 256
 
@@ -22,7 +22,8 @@ def calibrate(
     checkpoint: Location,
     pack: Location | None = None,
     *,
-    text: Location | Sequence[Location],
+    text: TextSource,
+    text_field: str | None = None,
     bits_read: float = 1.5,
     max_tokens: int = 131_072,
     context: int | None = None,
@@ -38,7 +39,7 @@ def calibrate(
 
     Args:
         pack: a local folder; an attached checkpoint needs none.
-        text: plain text or JSONL files, like what the model will serve.
+        text, text_field: like what the model will serve, in any form that `train` takes.
         max_tokens, context: how many tokens to read, in windows of what length.
         progress: called with the tokens done and the tokens in all.
     The other arguments are those of `load_model`.
@@ -48,7 +49,7 @@ def calibrate(
     from gramlet._gaterq.sites import require_sites
     from gramlet._text.workloads import Workload, text_items
 
-    paths, source = existing_files(text), open_model(checkpoint, revision)
+    texts, source = open_texts(text, text_field), open_model(checkpoint, revision)
     if not os.path.isdir(checkpoint if pack is None else pack):  # noqa: PTH112 (an id is not a path)
         raise GramletError(
             f"thresholds are stored beside the pack, and {pack or checkpoint} is no local folder"
@@ -60,7 +61,7 @@ def calibrate(
         raise GramletError(f"thresholds are stored beside the pack, and {opened.path} is not writable")
 
     tokenizer = loading.load_tokenizer(source)
-    items = text_items(paths, tokenizer, window_length(source, context, max_tokens), max_tokens)
+    items = text_items(texts, tokenizer, window_length(source, context, max_tokens), max_tokens)
     # Half the text counts rows and the other half is scored, as later text will be, against those counts.
     halves = [Workload(items[start::2], integer(source.config, "vocab_size")) for start in (0, 1)]
     if min(half.tokens for half in halves) < MIN_TOKENS:

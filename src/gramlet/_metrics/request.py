@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,8 @@ from gramlet._metrics.tying import is_token_table
 from gramlet._metrics.weights import weights_metric
 from gramlet._sources.matrix import Matrix
 from gramlet._sources.tensors import Checkpoint
+from gramlet._text.passages import TEXT_FIELD
+from gramlet._text.texts import Text
 
 
 class Reader(NamedTuple):
@@ -27,7 +28,7 @@ class Reader(NamedTuple):
 @dataclass(frozen=True)
 class ReaderRequest:
     for_model: bool = False
-    text: Sequence[Path] = ()
+    text: Sequence[Text] = ()
     exact_rows: int | None = None
     basis: bool | None = None
 
@@ -46,7 +47,8 @@ class ReaderRequest:
     def flags(self) -> list[str]:
         return [
             *["--for-model"] * self.for_model,
-            *(word for path in self.text for word in ("--text", str(path))),
+            *(word for text in self.text for word in ("--text", str(text))),
+            *(word for t in self.text[:1] if t.field != TEXT_FIELD for word in ("--text-field", t.field)),
             *["--exact-rows", str(self.exact_rows)] * bool(self.exact_rows),
         ]
 

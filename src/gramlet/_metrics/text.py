@@ -7,7 +7,6 @@ e adds. An encoder predicts nothing, so there it is the change in the direction 
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from gramlet._models.modules import TableHead
 from gramlet._sources.matrix import Matrix
 from gramlet._sources.tensors import Checkpoint
 from gramlet._text.inputs import window_length
+from gramlet._text.texts import Text
 from gramlet._text.workloads import text_items
 
 COUNTED_TOKENS = 2**20
@@ -33,10 +33,10 @@ MAX_VALUES = 2**32  # of the tables, which are held in float32
 class TextReader:
     """A model's tokenizer, and windows of text cut by it."""
 
-    def __init__(self, checkpoint: Checkpoint, paths: Sequence[Path]) -> None:
+    def __init__(self, checkpoint: Checkpoint, texts: Sequence[Text]) -> None:
         self._checkpoint, self._tokenizer = checkpoint, load_tokenizer(checkpoint)
         length = min(WINDOW, window_length(checkpoint, None, COUNTED_TOKENS))
-        self._windows = [item.tokens for item in text_items(paths, self._tokenizer, length, COUNTED_TOKENS)]
+        self._windows = [item.tokens for item in text_items(texts, self._tokenizer, length, COUNTED_TOKENS)]
 
     def counts(self, rows: int) -> np.ndarray:
         """Of each token. Those that open or close a prompt count once a window, whatever the text has."""

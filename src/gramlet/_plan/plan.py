@@ -28,7 +28,7 @@ from gramlet._sources.gguf.types import rounding_error
 from gramlet._sources.matrix import Matrix
 from gramlet._sources.sampling import Sample, take_sample
 from gramlet._sources.tensors import Checkpoint
-from gramlet._text.inputs import existing_files
+from gramlet._text.texts import TextSource, open_texts
 
 FORMATS = (
     Format(1),
@@ -46,7 +46,8 @@ def plan(
     source: Location,
     *,
     for_model: bool = False,
-    text: Location | Sequence[Location] | None = None,
+    text: TextSource | None = None,
+    text_field: str | None = None,
     exact_rows: int | None = None,
     tensor: str | Sequence[str] | None = None,
     threads: int | None = None,
@@ -64,7 +65,7 @@ def plan(
     placements fit that machine. A size is a number of GB, or a string such as "1.5TiB".
     """
     machine = describe_machine(gpus, gpu_memory, host_memory)
-    request = ReaderRequest(for_model, existing_files(text), exact_rows)
+    request = ReaderRequest(for_model, open_texts(text, text_field), exact_rows)
     threads, isa = cpu.thread_count(threads), cpu.isa()
     checkpoint = Checkpoint(source, revision)
     matrices = source_tables(checkpoint, tensor)

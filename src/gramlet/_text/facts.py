@@ -1,26 +1,34 @@
-"""Facts from a TSV, CSV or JSONL file with PopQA's columns, as people save one."""
+"""Facts from a TSV, CSV, JSON or parquet file with PopQA's columns, as people save one."""
 
 import ast
-import csv
-import io
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from gramlet._errors import GramletError
-from gramlet._text.passages import json_record
+from gramlet._text.files import FORMATS, SURROGATE, format_suffix, open_text
+from gramlet._text.records import (
+    READ_CHARACTERS,
+    Header,
+    Records,
+    arrow_records,
+    column_name,
+    json_records,
+    table_records,
+)
 
 QUESTION = ("question",)
 ANSWERS = ("possible_answers", "answers", "answer", "obj")
 POPULARITY = ("s_pop", "popularity")
-SEPARATORS = "\t,;|"
-MAX_FILE_BYTES = 2**30
-MAX_TITLE_ROWS = 50
+MAX_CHARACTERS = 2**30
+JSON_START = re.compile(r"\s*(\[\s*)?\{")
+# All in brackets, or with a bracket left open. "[sic] Rome" is an answer.
+LIST_START = re.compile(r"""\s*\[(\s*["'\d]|[^]]*$|.*\]\s*$)""", re.DOTALL)
 LITERAL = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\d++"""
 GROUPED_NUMBER = re.compile(r"[1-9]\d{0,2}([ ,.'\u00a0\u202f])\d{3}(\1\d{3})*")
 
@@ -33,70 +41,43 @@ class Fact:
 
 
 def read_facts(path: Path) -> list[Fact]:
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise GramletError(f"{path} is larger than the limit of {MAX_FILE_BYTES:,} bytes for a fact file")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise GramletError(f"{path} is not UTF-8 text ({error.reason}): save it as UTF-8") from error
-    records = _json_records(path, text) if text.lstrip().startswith("{") else _table_records(path, text)
-    facts = [_fact(f"{path}, line {line}", record) for line, record in records]
+    if not path.is_file():
+        raise GramletError(f"{path} is not a file")
+    facts, characters = [], 0
+    for place, record in _records(path):
+        facts.append(fact := _fact(place, record))
+        if (characters := characters + len(fact.question) + sum(map(len, fact.answers))) > MAX_CHARACTERS:
+            raise GramletError(f"{path} has more than the limit of {MAX_CHARACTERS:,} characters of facts")
     if not facts:
         raise GramletError(f"{path} holds no facts")
     return facts
 
 
-def _json_records(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            record = json_record(line, f"{path}, line {number}")
-            yield number, {_column(key): value for key, value in record.items()}
+def _records(path: Path) -> Records:
+    if FORMATS.get(format_suffix(path)) == "arrow":
+        return arrow_records(path)
+    with open_text(path) as file:
+        is_json = JSON_START.match(file.read(READ_CHARACTERS))
+    return json_records(path) if is_json else table_records(path, partial(_header, path), typed=True)
 
 
-def _table_records(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    lines = text.split("\n")
-    start, separator, header = _find_header(path, lines)
-    reader = csv.reader(
-        io.StringIO("\n".join(lines[start + 1 :])), delimiter=separator, skipinitialspace=True, strict=True
-    )
-    try:
-        for cells in reader:
-            line = start + 1 + reader.line_num
-            if not "".join(cells).strip() or list(map(_column, cells)) == header:
-                continue
-            if any(header[len(cells) :]) or "".join(cells[len(header) :]).strip():
-                raise GramletError(f"{path}, line {line} has {len(cells)} cells for {len(header)} columns")
-            yield line, dict(zip(header, cells, strict=False))
-    except csv.Error as error:
-        raise GramletError(f"{path}, line {start + 1 + reader.line_num} cannot be read: {error}") from error
-
-
-def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
-    """The first line that names the columns, under any separator."""
-    for number, line in enumerate(lines[:MAX_TITLE_ROWS]):
-        for separator in SEPARATORS:
-            header = [_column(cell) for cell in _cells(line, separator)]
-            if set(header) & set(QUESTION) and set(header) & set(ANSWERS):
-                if repeated := [
-                    name for name in (*QUESTION, *ANSWERS, *POPULARITY) if header.count(name) > 1
-                ]:
-                    raise GramletError(f"{path} has two columns named {repeated[0]}")
-                return number, separator, header
+def _header(path: Path, offered: list[Header]) -> Header:
+    for header in offered:
+        if set(header.columns) & set(QUESTION) and set(header.columns) & set(ANSWERS):
+            for name in (*QUESTION, *ANSWERS, *POPULARITY):
+                if header.columns.count(name) > 1:
+                    raise GramletError(f"{path} has two columns named {name}")
+            return header
+    begins = f". It begins {offered[0].separator.join(offered[0].columns)[:80]!r}" if offered else ""
     raise GramletError(
-        f"{path} lacks its columns: no header names question and one of {', '.join(ANSWERS)}. "
-        f"It begins {lines[0][:80]!r}"
+        f"{path} lacks its columns: no header names question and one of {', '.join(ANSWERS)}{begins}"
     )
 
 
-def _cells(line: str, separator: str) -> list[str]:
-    return next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True), [])
-
-
-def _column(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
-
-
-def _fact(place: str, record: Mapping[str, Any]) -> Fact:
+def _fact(place: str, record: Any) -> Fact:
+    if not isinstance(record, dict):
+        raise GramletError(f"{place} is not a JSON object")
+    record = {column_name(key): value for key, value in record.items()}
     question, answers, popularity = (
         next((record[name] for name in names if name in record), None)
         for names in (QUESTION, ANSWERS, POPULARITY)
@@ -104,14 +85,14 @@ def _fact(place: str, record: Mapping[str, Any]) -> Fact:
     if not isinstance(question, str) or not question.strip():
         raise GramletError(f"{place} has no question; its columns are {', '.join(record)}")
     fact = Fact(question.strip(), _answers(place, answers), _popularity(place, popularity))
-    if re.search("[\ud800-\udfff]", "".join((fact.question, *fact.answers))):
+    if SURROGATE.search("".join((fact.question, *fact.answers))):
         raise GramletError(f"{place} holds half of a surrogate pair, which is no character")
     return fact
 
 
 def _answers(place: str, value: Any) -> tuple[str, ...]:
     """One answer, a list, or a list written into a cell as JSON or by Python."""
-    if isinstance(value, str) and re.match(r"""\s*\[\s*["'\]\d]""", value):
+    if isinstance(value, str) and LIST_START.match(value):
         value = _written_list(place, value.strip())
     listed = value if isinstance(value, list) else [value]
     answers = [str(answer).strip() for answer in listed if type(answer) in (str, int)]
@@ -127,7 +108,8 @@ def _written_list(place: str, text: str) -> Any:
     if re.fullmatch(rf"\[\s*(?:(?:{LITERAL})\s*,?\s*)*+\]", text):
         with suppress(ValueError, SyntaxError):
             return [ast.literal_eval(item) for item in re.findall(LITERAL, text)]
-    raise GramletError(f"{place} has a broken list of answers: {text[:80]}")
+    # Without quotes, nothing tells a comma within an answer from one between two.
+    raise GramletError(f'{place} has a broken list of answers, {text[:80]}: write it as ["one", "another"]')
 
 
 def _popularity(place: str, value: Any) -> float | None:

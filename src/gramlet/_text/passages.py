@@ -1,15 +1,28 @@
-"""Read documents from plain text and JSONL files, a bounded piece at a time."""
+"""The documents of a file or of records, cut into passages that a tokenizer takes in little memory."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple
 
 from gramlet._errors import GramletError
-from gramlet._files import json_object
+from gramlet._text.files import FORMATS, SURROGATE, checked, format_suffix, open_text
+from gramlet._text.records import (
+    Header,
+    Records,
+    arrow_records,
+    check_size,
+    column_name,
+    json_records,
+    table_records,
+)
 
-JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
+TEXT_FIELD = "text"
 PASSAGE_CHARACTERS = 2**16
-MAX_LINE_CHARACTERS = 2**26  # of one JSONL line, which must be parsed whole
+SURVEYED_RECORDS = 16  # to see which columns hold text
+NAME, NUMBER = re.compile(r"[^\W\d][\w.]{0,40}"), re.compile(r"[\d\s.,+-]*")
 
 
 class Passage(NamedTuple):
@@ -17,59 +30,99 @@ class Passage(NamedTuple):
     continues: bool  # the document of the passage before
 
 
-def read_passages(paths: Iterable[Path], field: str = "text") -> Iterator[Passage]:
-    """A JSONL file holds one document per line, under the key `field`. Any other file is one document."""
+def read_passages(paths: Iterable[Path], field: str = TEXT_FIELD) -> Iterator[Passage]:
+    """A file of records has a document in each, under `field`. Any other file is one document."""
     for path in paths:
-        try:
-            with path.open(encoding="utf-8-sig") as file:
-                if path.suffix.lower() in JSONL_SUFFIXES:
-                    yield from _jsonl_passages(file, field)
-                else:
-                    yield from _plain_passages(file)
-        except UnicodeDecodeError as error:
-            raise GramletError(f"{path} is not UTF-8 text ({error.reason}): save it as UTF-8") from error
+        match FORMATS.get(format_suffix(path)):
+            case "json":
+                yield from record_passages(json_records(path), field)
+            case "table":
+                yield from record_passages(table_records(path, partial(_header, path, field)), field)
+            case "arrow":
+                yield from record_passages(arrow_records(path, field), field)
+            case _:
+                with open_text(path) as file:
+                    pieces = iter(partial(file.read, PASSAGE_CHARACTERS), "")
+                    yield from _cut(checked(piece, path) for piece in pieces)
 
 
-def _plain_passages(file: TextIO) -> Iterator[Passage]:
+def record_passages(records: Records, field: str) -> Iterator[Passage]:
+    first = list(islice(records, 1))
+    if field == TEXT_FIELD and first and isinstance(first[0][1], Mapping) and not _keys(first[0][1], field):
+        first += islice(records, SURVEYED_RECORDS - 1)
+        field = _only_text_column(first)
+    for place, record in chain(first, records):
+        text = _document(record, field, place)
+        yield from _cut(text[at : at + PASSAGE_CHARACTERS] for at in range(0, len(text), PASSAGE_CHARACTERS))
+
+
+def _cut(pieces: Iterable[str]) -> Iterator[Passage]:
+    """Of one document. A blank one has none."""
     continues, rest = False, ""
-    while text := rest + file.read(PASSAGE_CHARACTERS):
-        if "\0" in text:
-            raise GramletError(f"{file.name} holds NUL bytes, so it is binary or UTF-16: save it as UTF-8")
+    for piece in chain(pieces, [""]):
+        text = rest + piece
         cut = len(text)
-        if cut >= PASSAGE_CHARACTERS:  # more may follow, so stop at the end of a line, or else of a word
+        if piece and cut >= PASSAGE_CHARACTERS:  # more may follow, so stop at the end of a line or of a word
             cut = text.rfind("\n") + 1 or max(text.rfind(" "), 0) or cut
         text, rest = text[:cut], text[cut:]
-        if continues or not text.isspace():
+        if text and (continues or not text.isspace()):
             yield Passage(text, continues)
             continues = True
 
 
-def _jsonl_passages(file: TextIO, field: str) -> Iterator[Passage]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), start=1):
-        place = f"{file.name}, line {number}"
-        if len(line) > MAX_LINE_CHARACTERS:
-            raise GramletError(f"{place} is longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
-        if not line.isspace() and (text := _document(line, field, place)).strip():
-            yield Passage(text, continues=False)
+def _header(path: Path, field: str, offered: list[Header]) -> Header:
+    """The line that names `field`, unless a like line of names lies above: a cell may say "text" too."""
+    named = next((header for header in offered if column_name(field) in header.columns), None)
+    for header in offered:
+        names = list(filter(None, header.columns))
+        fits = not named or (header.separator, len(header.columns)) == (named.separator, len(named.columns))
+        if header == named or (fits and len(names) > 1 and all(map(NAME.fullmatch, names))):
+            if header.columns.count(column_name(field)) > 1:
+                raise GramletError(f"{path} has two columns named {field}")
+            return header
+    if not any(any(header.columns) for header in offered):
+        raise GramletError(f"{path} is empty")
+    raise GramletError(
+        f"{path} has no header with a column {field!r}: add one, or name the column with --text-field"
+    )
 
 
-def json_record(line: str, place: str) -> dict[str, Any]:
-    try:
-        return json_object(line, place)
-    except GramletError as error:
-        raise GramletError(f"{error}: JSONL has one whole object per line") from error
+def _keys(record: Mapping[str, Any], field: str) -> list[str]:
+    return [field] if field in record else [key for key in record if column_name(key) == column_name(field)]
 
 
-def _document(line: str, field: str, place: str) -> str:
-    record = json_record(line, place)
-    text = record.get(field)
-    if not isinstance(text, str):
+def _only_text_column(records: list[tuple[str, Any]]) -> str:
+    """Where all the other columns hold numbers, there is no doubt."""
+    place = records[0][0]
+    columns = dict.fromkeys(
+        key
+        for _, record in records
+        if isinstance(record, Mapping)
+        for key, value in record.items()
+        if isinstance(value, list | Mapping) or (isinstance(value, str) and not NUMBER.fullmatch(value))
+    )
+    if len(columns) > 1:
         raise GramletError(
-            f"{place} has no string under {field!r}; its keys are {list(record)}. "
-            "In training, the setting text_field names another key"
+            f"{place} has several text columns ({', '.join(map(str, columns))}), and none is called "
+            f"{TEXT_FIELD!r}: choose one with --text-field"
         )
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise GramletError(f"{place} holds half of a surrogate pair, which is no character") from error
+    return next(iter(columns)) if columns else TEXT_FIELD
+
+
+def _document(record: Any, field: str, place: str) -> str:
+    text = record
+    if isinstance(record, Mapping):
+        if len(keys := _keys(record, field)) != 1:
+            raise GramletError(
+                f"{place} has no {field!r}, but {', '.join(map(str, record))[:300] or 'nothing'}: "
+                "name the text with --text-field"
+            )
+        text, place = record[keys[0]], f"{place}, {keys[0]!r}"
+    if text is None:  # how parquet and pandas write an empty cell
+        return ""
+    if not isinstance(text, str):
+        raise GramletError(f"{place} is no string, but of the type {type(text).__name__}")
+    check_size(len(text), place)
+    if not text.isascii() and SURROGATE.search(text):
+        raise GramletError(f"{place} holds half of a surrogate pair, which is no character")
     return text

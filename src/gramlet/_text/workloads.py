@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from gramlet._errors import GramletError
 from gramlet._text.facts import Fact
-from gramlet._text.passages import read_passages
+from gramlet._text.texts import Text
 
 BATCH_TOKENS, BATCH_LOGITS = 2048, 2**26
 MASK_STRIDE = 7  # near the 15% of tokens that BERT is trained to fill in
@@ -88,44 +87,44 @@ def last_logits(model: Any, tokens: Tensor, count: int) -> Tensor:
     return model(tokens.to(model.device), use_cache=False, **options).logits[:, -count:]
 
 
-def text_items(paths: Sequence[Path], tokenizer: Any, context: int, limit: int) -> list[Item]:
-    """Up to `limit` tokens, an equal share from the start of each file. No window spans two documents."""
+def text_items(texts: Sequence[Text], tokenizer: Any, context: int, limit: int) -> list[Item]:
+    """Up to `limit` tokens, an equal share from the start of each text. No window spans two documents."""
     opening, _ = _special_tokens(tokenizer)
-    windows = _windows(paths, tokenizer, context, limit, opening, [])
+    windows = _windows(texts, tokenizer, context, limit, opening, [])
     return [Item(unit, tokens, 1) for unit, tokens in enumerate(windows)]
 
 
 def enclosed_workload(
-    paths: Sequence[Path], tokenizer: Any, context: int, limit: int, vocabulary: int, mask: int | None = None
+    texts: Sequence[Text], tokenizer: Any, context: int, limit: int, vocabulary: int, mask: int | None = None
 ) -> Workload:
     """Windows as in `text_items`, each between the special tokens that an encoder expects."""
     if context > tokenizer.model_max_length:  # RoBERTa's config counts two positions that no token can have
         raise GramletError(f"context must be at most the tokenizer's limit of {tokenizer.model_max_length}")
     opening, closing = _special_tokens(tokenizer)
-    windows = _windows(paths, tokenizer, context, limit, opening, closing)
+    windows = _windows(texts, tokenizer, context, limit, opening, closing)
     items = [Item(unit, tokens, len(opening)) for unit, tokens in enumerate(windows)]
     return EnclosedWorkload(items, vocabulary, len(closing), mask)
 
 
 def _windows(
-    paths: Sequence[Path], tokenizer: Any, context: int, limit: int, opening: list[int], closing: list[int]
+    texts: Sequence[Text], tokenizer: Any, context: int, limit: int, opening: list[int], closing: list[int]
 ) -> list[list[int]]:
-    share, stride = -(-limit // max(1, len(paths))), context - len(opening) - len(closing)
+    share, stride = -(-limit // max(1, len(texts))), context - len(opening) - len(closing)
     windows = [
         tokens
-        for path in paths
-        for document in _documents(path, tokenizer, share)
+        for text in texts
+        for document in _documents(text, tokenizer, share)
         for first in range(0, len(document), stride)
         if len(tokens := opening + document[first : first + stride] + closing) > 1
     ]
     if not windows:
-        raise GramletError(f"{', '.join(map(str, paths))} is empty: it has no two tokens in a row")
+        raise GramletError(f"{', '.join(map(str, texts))} is empty: it has no two tokens in a row")
     return windows
 
 
-def _documents(path: Path, tokenizer: Any, limit: int) -> list[list[int]]:
+def _documents(text: Text, tokenizer: Any, limit: int) -> list[list[int]]:
     documents: list[list[int]] = []
-    for passage in read_passages([path]):
+    for passage in text.passages():
         if not passage.continues:
             documents.append([])
         tokens = tokenizer(passage.text, add_special_tokens=False, verbose=False)["input_ids"][:limit]

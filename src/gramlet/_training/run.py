@@ -6,7 +6,7 @@ import json
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -16,14 +16,14 @@ from typing import Any, Literal
 import torch
 from tokenizers import Tokenizer
 
-from gramlet._arguments import Location, as_list, warn_unused, whole_number
+from gramlet._arguments import Location, warn_unused, whole_number
 from gramlet._decoder.architecture import FORMAT_VERSION, MEMORIES, memory_named
 from gramlet._decoder.checkpoint import RECORD
 from gramlet._decoder.decoder import Decoder
 from gramlet._errors import GramletError
-from gramlet._files import file_digest, write_json
+from gramlet._files import write_json
 from gramlet._memory.tables import trainable_table
-from gramlet._text.passages import read_passages
+from gramlet._text.texts import Text, TextSource, open_texts, passages_of
 from gramlet._training.corpus import Batches, write_tokens
 from gramlet._training.folder import SCRATCH, STATE, TOKENS, claim, finished_result
 from gramlet._training.ranks import ALONE, Ranks, join_ranks
@@ -52,7 +52,7 @@ class TrainingResult:
 
 
 def train(
-    texts: Location | Iterable[Location],
+    texts: TextSource,
     out: Location,
     *,
     memory: str = "engram",
@@ -70,7 +70,6 @@ def train(
     The options are those of `gramlet.train`. `out` must be new, empty, or this same run's: an interrupted run
     goes on from its last saved step, and a finished one returns its result. Nothing else is ever overwritten.
     """
-    paths = list(map(Path, as_list(texts)))
     out, settings = Path(out), read_settings(config)
     whole_number(seed, "the seed", 0, 2**63 - 1)
     sizes = {name for kind in MEMORIES.values() for name in kind.sizes} - set(memory_named(memory).sizes)
@@ -92,13 +91,14 @@ def train(
                 raise GramletError(
                     f"batch_size is {settings.batch_size} in all, which is too few for {ranks.size} ranks"
                 )
-            vocabulary, eos = ranks.together(lambda: _tokenizer(paths, tokenizer, settings))
+            corpus = ranks.together(lambda: open_texts(texts, settings.text_field, without=[out]))
+            vocabulary, eos = ranks.together(lambda: _tokenizer(corpus, tokenizer, settings))
             inputs = {
                 "format_version": FORMAT_VERSION,
                 "memory": memory,
                 "seed": seed,
                 **dataclasses.asdict(settings),
-                "texts": ranks.together(lambda: [file_digest(path) for path in paths]),
+                "texts": ranks.together(lambda: [text.digest() for text in corpus]),
                 "tokenizer": hashlib.sha256(f"{eos} {vocabulary.to_str()}".encode()).hexdigest(),
             }
             finished = ranks.together(lambda: finished_result(out, inputs))
@@ -109,7 +109,7 @@ def train(
             described = settings.config(memory, vocabulary, eos)
             model = ranks.together(lambda: _new_model(described, vocabulary, seed, device, ranks))
             ranks.on(0, lambda: stack.enter_context(claim(out, inputs)))
-            ranks.on(0, lambda: _tokenize(paths, model, settings, out / SCRATCH / TOKENS, report))
+            ranks.on(0, lambda: _tokenize(corpus, model, settings, out / SCRATCH / TOKENS, report))
             result, row_updates = _fit(
                 model, settings, seed, out / SCRATCH, ranks, checkpoint_seconds, report
             )
@@ -128,9 +128,9 @@ def _require_agreement(ranks: Ranks, inputs: dict[str, Any]) -> None:
             raise GramletError(f"ranks 0 and {rank} differ in their {differing[0]}: give every rank the same")
 
 
-def _tokenize(paths: list[Path], model: Decoder, settings: Settings, file: Path, report: Report) -> None:
+def _tokenize(texts: list[Text], model: Decoder, settings: Settings, file: Path, report: Report) -> None:
     if not file.exists():
-        passages = read_passages(paths, settings.text_field)
+        passages = passages_of(texts)
         write_tokens(
             passages, model.tokenizer, model.eos, file, lambda n: report(TrainingProgress("tokenizing", n))
         )
@@ -170,17 +170,15 @@ def _fit(
     return TrainingResult(steps, tokens, final_loss), trainer.row_updates()
 
 
-def _tokenizer(paths: list[Path], source: Location | None, settings: Settings) -> tuple[Tokenizer, int]:
-    if not paths:
+def _tokenizer(texts: list[Text], source: Location | None, settings: Settings) -> tuple[Tokenizer, int]:
+    if not texts:
         raise GramletError("the corpus is empty: no text file was given")
-    for path in paths:
-        if not path.is_file():  # a pipe would not do either: the text is read more than once
-            raise GramletError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
-        if next(read_passages([path], settings.text_field), None) is None:
-            raise GramletError(f"{path} is empty: it holds no text to train on")
+    for text in texts:
+        if next(text.passages(), None) is None:
+            raise GramletError(f"{text} is empty: it holds no text to train on")
     if source is not None:
         return open_tokenizer(source)
-    return train_tokenizer(read_passages(paths, settings.text_field), settings.vocab_size)
+    return train_tokenizer(passages_of(texts), settings.vocab_size)
 
 
 def _own_device(device: str, distributed: bool) -> str:

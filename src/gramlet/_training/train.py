@@ -1,17 +1,18 @@
 """Training, without importing torch until it is asked for."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from gramlet._arguments import Location, require_extra
 from gramlet._progress import Progress
+from gramlet._text.texts import TextSource
 
 if TYPE_CHECKING:
     from gramlet._training.run import TrainingProgress
 
 
 def train(
-    texts: Location | Iterable[Location],
+    texts: TextSource,
     out: Location,
     *,
     memory: str = "engram",

@@ -15,7 +15,8 @@ from gramlet._gaterq.calibrate import MIN_TOKENS
 from gramlet._gaterq.calibration import ladder_errors
 from gramlet._models import loading
 from gramlet._sources.models import open_model
-from gramlet._text.inputs import existing_files, window_length
+from gramlet._text.inputs import window_length
+from gramlet._text.texts import Text, open_texts
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -34,13 +35,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "--text",
         action="append",
         required=True,
-        help="Plain text or JSONL, like what will be served. Repeatable.",
+        help="A file or folder, like what will be served. Repeatable.",
     )
+    parser.add_argument("--text-field", help="The column or key that holds the text.")
     parser.add_argument("--max-tokens", type=int, default=131_072, help="How much of the text to read.")
     parser.add_argument("--context", type=int, help="The length of each window of text; 512 by default.")
     given = EngineArgs.add_cli_args(parser).parse_args(arguments)
     try:
-        windows = _read_windows(given.attached, given.text, given.context, given.max_tokens)
+        texts = open_texts(given.text, given.text_field)
+        windows = _read_windows(given.attached, texts, given.context, given.max_tokens)
         given.model = given.attached
         path = _run(EngineArgs.from_cli_args(given), windows)
     except GramletError as error:
@@ -48,19 +51,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
     print(f"Wrote {path} from {sum(map(len, windows)):,} tokens.")
 
 
-def _read_windows(folder: str, text: Sequence[str], context: int | None, max_tokens: int) -> list[list[int]]:
+def _read_windows(
+    folder: str, texts: Sequence[Text], context: int | None, max_tokens: int
+) -> list[list[int]]:
     """Also checks all that it can, before the minutes that loading the model takes."""
     from gramlet._text.workloads import text_items
 
     if not Path(folder).is_dir():
         raise GramletError(f"thresholds are stored beside the pack, and {folder} is no local folder")
-    paths, source = existing_files(text), open_model(folder)
+    source = open_model(folder)
     pack = matching_pack(source, None)
     ladder_errors(pack)
     if not os.access(pack.path, os.W_OK):
         raise GramletError(f"thresholds are stored beside the pack, and {pack.path} is not writable")
     length = window_length(source, context, max_tokens)
-    windows = [item.tokens for item in text_items(paths, loading.load_tokenizer(source), length, max_tokens)]
+    windows = [item.tokens for item in text_items(texts, loading.load_tokenizer(source), length, max_tokens)]
     if (found := sum(map(len, windows))) < 2 * MIN_TOKENS:
         raise GramletError(f"{found:,} tokens are too few to calibrate on: give several windows of text")
     random.Random(0).shuffle(windows)  # only the later half is scored, and it must draw on every file

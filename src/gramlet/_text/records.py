@@ -1,0 +1,201 @@
+"""The records of a JSON, CSV or Arrow file, one at a time, each with its place for messages."""
+
+import csv
+import json
+import re
+from collections.abc import Callable, Iterator
+from itertools import chain, islice, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from gramlet._errors import GramletError
+from gramlet._text.files import checked, open_text
+
+MAX_RECORD_CHARACTERS = 2**26
+READ_CHARACTERS = 2**16
+MAX_TITLE_ROWS = 50
+SEPARATORS = "\t,;|"
+NO_SEPARATOR = "\0"  # for a table of one column
+ARROW_ROWS = 64  # at a time
+NOT_SPACE = re.compile(r"\S")
+
+Records = Iterator[tuple[str, Any]]
+
+
+def column_name(name: object) -> str:
+    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
+
+
+def check_size(characters: int, place: str) -> None:
+    if characters > MAX_RECORD_CHARACTERS:
+        raise GramletError(f"{place} is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters")
+
+
+def json_records(path: Path) -> Records:
+    """Values that follow one another, as in JSONL, or the items of one array. Neither is held whole."""
+    with open_text(path) as file:
+        stream = _JsonStream(file, path)
+        if stream.take("["):
+            while not stream.take("]"):
+                yield stream.value()
+                if not stream.take(",") and stream.peek() != "]":
+                    raise GramletError(f"{stream.place} is not JSON: the array needs a comma or its end here")
+            if stream.peek():
+                raise GramletError(f"{stream.place} goes on after the array: a file holds one, or is JSONL")
+        while stream.peek():
+            yield stream.value()
+
+
+class _JsonStream:
+    def __init__(self, file: TextIO, path: Path) -> None:
+        self._file, self._path, self._decode = file, path, json.JSONDecoder().raw_decode
+        self._text, self._at, self._line = "", 0, 1
+
+    @property
+    def place(self) -> str:
+        return f"{self._path}, line {self._line}"
+
+    def peek(self) -> str:
+        """The next character that is no space; none at the end of the file."""
+        while not (found := NOT_SPACE.search(self._text, self._at)):
+            self._advance(len(self._text))
+            if not self._read_more():
+                return ""
+        self._advance(found.start())
+        return found[0]
+
+    def take(self, character: str) -> bool:
+        found = self.peek() == character
+        self._at += found
+        return found
+
+    def value(self) -> tuple[str, Any]:
+        self.peek()
+        while True:
+            try:
+                value, end = self._decode(self._text, self._at)
+                break
+            except json.JSONDecodeError as error:
+                # No token spans two lines, so a fault before a line's end is not for want of more text.
+                if self._text.find("\n", error.pos) < 0:
+                    check_size(len(self._text) - self._at, self.place)
+                    if self._read_more():
+                        continue
+                raise GramletError(f"{self.place} is not JSON ({error.msg.removesuffix(' at')})") from error
+            except (ValueError, RecursionError) as error:
+                raise GramletError(f"{self.place} is not JSON that can be read ({error})") from error
+        check_size(end - self._at, place := self.place)
+        self._advance(end)
+        return place, value
+
+    def _advance(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        """Doubles what is held, up to just past the limit, so a long record is parsed only a few times."""
+        held = len(self._text) - self._at
+        wanted = max(READ_CHARACTERS, min(held, MAX_RECORD_CHARACTERS + 1 - held))
+        more = checked(self._file.read(wanted), self._path)
+        self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
+
+
+class Header(NamedTuple):
+    line: int  # from 0
+    separator: str
+    columns: list[str]
+
+
+def table_records(path: Path, choose: Callable[[list[Header]], Header], typed: bool = False) -> Records:
+    """`choose` is offered the first lines under each separator, and within a line the widest first.
+
+    The cells of a `typed` table are short: a space before one is no part of it, and few span lines.
+    """
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))  # csv has one for all readers
+    with open_text(path) as file:
+        lines = _lines(file, path)
+        top = list(islice(lines, MAX_TITLE_ROWS))
+        start, separator, columns = choose([h for n, line in enumerate(top) for h in _headers(n, line)])
+        spanned: list[str] = []  # the lines of the row that is being read
+        reader = csv.reader(
+            (spanned.append(line) or line for line in chain(top[start + 1 :], lines)),  # type: ignore[func-returns-value]
+            delimiter=separator if len(columns) > 1 else NO_SEPARATOR,
+            skipinitialspace=typed or f"{separator} " in top[start],
+            strict=True,
+        )
+        while True:
+            place = f"{path}, line {start + 2 + reader.line_num}"
+            spanned.clear()
+            try:
+                if (cells := next(reader, None)) is None:
+                    return
+            except csv.Error as error:
+                check_size(sum(map(len, spanned)), place)
+                raise GramletError(f"{place} has a quote that does not enclose a cell ({error})") from error
+            if len(spanned) > 1 and _look_like_rows(spanned, separator, len(columns), typed):
+                raise GramletError(f"{place} opens a quote that runs on over the next rows: close it")
+            if not any(map(NOT_SPACE.search, cells)) or _repeats(cells, columns):
+                continue
+            if any(columns[len(cells) :]) or "".join(cells[len(columns) :]).strip():
+                raise GramletError(f"{place} has {len(cells)} cells for {len(columns)} columns")
+            yield place, dict(zip(columns, cells, strict=False))
+
+
+def _lines(file: TextIO, path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), ""), 1):
+        check_size(len(line), f"{path}, line {number}")
+        yield checked(line, path)
+
+
+def _headers(number: int, line: str) -> list[Header]:
+    readings = (
+        next(csv.reader([line[:READ_CHARACTERS]], delimiter=s, skipinitialspace=True)) for s in SEPARATORS
+    )
+    headers = [
+        Header(number, separator, list(map(column_name, cells)))
+        for separator, cells in zip(SEPARATORS, readings, strict=True)
+    ]
+    return sorted(headers, key=lambda header: -len(header.columns))
+
+
+def _repeats(cells: list[str], columns: list[str]) -> bool:
+    """The header again, as where files were joined."""
+    return len(cells) == len(columns) and all(
+        len(cell) < READ_CHARACTERS and column_name(cell) == name
+        for cell, name in zip(cells, columns, strict=True)
+    )
+
+
+def _look_like_rows(lines: list[str], separator: str, width: int, typed: bool) -> bool:
+    """A quote that was left open is closed by any later one, and what lies between is then one cell.
+
+    Prose has separators too, so there only ids that count up give the rows away.
+    """
+    rows = [line.split(separator, width) for line in lines if not line.isspace()]
+    if width == 1 or min(map(len, rows)) < width:
+        return False
+    ids = [int(row[0]) if row[0].isdecimal() and len(row[0]) < 20 else -2 for row in rows]
+    return typed or all(after == before + 1 for before, after in pairwise(ids))
+
+
+def arrow_records(path: Path, wanted: str | None = None) -> Records:
+    """Of parquet, or of the stream that `datasets` saves. If there is a `wanted` column, of that alone."""
+    import pyarrow
+    from pyarrow import parquet
+
+    def chosen(names: list[str]) -> list[str]:
+        return [name for name in names if wanted and column_name(name) == column_name(wanted)] or names
+
+    try:
+        with pyarrow.OSFile(str(path)) as file:
+            if path.suffix.lower() == ".arrow":
+                stream = pyarrow.ipc.open_stream(file)
+                batches = (batch.select(chosen(stream.schema.names)) for batch in stream)
+            else:
+                table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+                batches = table.iter_batches(ARROW_ROWS, columns=chosen(table.schema_arrow.names))
+            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                yield f"{path}, row {number}", row
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise GramletError(f"cannot read {path}: {error}") from error
