@@ -44,6 +44,7 @@ def test_the_checkpoint_continues_its_text(memory, corpus, tmp_path):
     assert result.loss < math.log(300) / 4
     files = {path.name for path in (tmp_path / "out").iterdir()}
     assert files == {
+        "README.md",
         "config.json",
         "model.safetensors",
         "tokenizer.json",

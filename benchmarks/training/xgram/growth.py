@@ -22,8 +22,8 @@ from benchmarks.training.xgram.arms import ARMS, SIZES, build
 from gramlet._decoder.checkpoint import read_tokenizer
 from gramlet._files import file_digest, read_json, write_json, write_text
 from gramlet._text.passages import Passage
-from gramlet._training.corpus import NO_TARGET, Batches, write_tokens
-from gramlet._training.loss import summed_loss
+from gramlet._training.corpus import Batches, write_tokens
+from gramlet._training.settings import PRECISIONS
 from gramlet._training.tokenizer import END_OF_TEXT, train_tokenizer
 from gramlet._training.trainer import Trainer
 
@@ -69,37 +69,37 @@ def prepare(folder: Path) -> dict[str, Any]:
     }
 
 
-def run(folder: Path, arm: str, seed: int) -> dict[str, Any]:
+def run(folder: Path, arm: str, seed: int, precision: str) -> dict[str, Any]:
     """One seed gives every arm the same initial backbone and the same batches."""
-    settings = replace(SETTINGS, table_learning_rate=TABLE_RATES[arm])
+    settings = replace(SETTINGS, table_learning_rate=TABLE_RATES[arm], precision=precision)
     tokenizer = read_tokenizer(folder / "tokenizer.json")
     shape = tokenizer.token_to_id(END_OF_TEXT), settings.context, settings.batch_size
     batches, unseen = Batches(folder / "train.u32", *shape, seed), Batches(folder / "held-out.u32", *shape, 0)
     if batches.steps(1) <= STEPS or unseen.steps(1) <= HELD_OUT_BATCHES:
         raise SystemExit("the text is too short: some tokens would be read twice")
     held_out = [unseen[index] for index in range(HELD_OUT_BATCHES)]
-    scored = sum(int((batch.targets != NO_TARGET).sum()) for batch in held_out)
     torch.manual_seed(seed)
     model = build(ARMS[arm], settings, tokenizer, shape[0])
     if model.xgram:
         model.xgram.route_by(batches.token_counts(model.config.vocab_size))
-    trainer, so_far = Trainer(model, settings, STEPS), folder / f"{arm}-{seed}.json"
+    trainer, so_far = Trainer(model, settings, STEPS), folder / f"{arm}-{seed}-{precision}.json"
     found = read_json(so_far) if so_far.exists() else {"held_out_losses": [], "cpu_seconds": 0}
     if done := len(found["held_out_losses"]):
-        trainer.restore(folder / f"state-{done % 2}")
+        trainer.restore(folder / f"{so_far.stem}-{done % 2}")
     for point, until in list(enumerate(MEASURED_STEPS, 1))[done:]:
         started = time.process_time()
         for step in range(len(trainer.losses), until):
             trainer.step(batches[step])
-        with torch.no_grad():
-            loss = sum(float(summed_loss(model, batch)) for batch in held_out) / scored
-        trainer.save(folder / f"state-{point % 2}")  # the other stays whole until the record names this one
+        loss = trainer.held_out_loss(held_out)
+        trainer.save(
+            folder / f"{so_far.stem}-{point % 2}"
+        )  # the other stays whole until the record names this
         found["held_out_losses"].append(round(loss, 4))
         found["cpu_seconds"] += round(time.process_time() - started)
         write_json(found, so_far)
         print(f"{arm}, seed {seed}: {loss:.4f} after {until * STEP_TOKENS:,} tokens", flush=True)
     table_values = sum(table.weight.numel() for table in model.tables().values())
-    machine = {"torch": torch.__version__, "processor": platform.machine()}
+    machine = {"torch": torch.__version__, "processor": platform.machine(), "precision": precision}
     return {"arm": arm, "seed": seed, "table_values": table_values, **machine, **found}
 
 
@@ -107,6 +107,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--results", type=Path, default=RESULTS / "xgram-growth.json")
+    parser.add_argument(
+        "--precision", choices=PRECISIONS, default="bfloat16", help="float32 is quicker on a CPU without BF16"
+    )
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     inputs = prepare(arguments.folder)
@@ -116,7 +119,7 @@ def main() -> None:
     for seed in SEEDS:
         for arm in TABLE_RATES:
             if not any((done["arm"], done["seed"]) == (arm, seed) for done in results["runs"]):
-                results["runs"].append(run(arguments.folder, arm, seed))
+                results["runs"].append(run(arguments.folder, arm, seed, arguments.precision))
                 write_json(results, arguments.results)
 
 

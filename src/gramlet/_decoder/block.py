@@ -46,13 +46,13 @@ class Attention(nn.Module):
         queries = _rotate(queries, rotation)  # [batch, new, heads, head size]
         keys = timeline.with_past((self, "keys"), _rotate(keys, rotation))
         values = timeline.with_past((self, "values"), values)
-        attended = F.scaled_dot_product_attention(
-            queries.transpose(1, 2),
-            keys.transpose(1, 2),
-            values.transpose(1, 2),
-            timeline.visible,
-            enable_gqa=keys.shape[2] < queries.shape[2],
-        )
+        heads = [tensor.transpose(1, 2) for tensor in (queries, keys, values)]
+        if torch.is_autocast_enabled("cpu"):  # whose backward pass is several times slower in bfloat16
+            heads = [tensor.float() for tensor in heads]
+        with torch.autocast("cpu", enabled=False):
+            attended = F.scaled_dot_product_attention(
+                heads[0], heads[1], heads[2], timeline.visible, enable_gqa=keys.shape[2] < queries.shape[2]
+            )
         return _inject(self.o_proj(attended.transpose(1, 2).flatten(-2)), injections, "o")
 
 

@@ -65,6 +65,10 @@ class Batch(NamedTuple):
     positions: Tensor
     targets: Tensor
 
+    @property
+    def scored(self) -> int:
+        return int((self.targets != NO_TARGET).sum())
+
 
 class Batches:
     """Cuts the token file into sequences and shuffles them anew each epoch.

@@ -148,7 +148,7 @@ def _fit(
     def prepare() -> tuple[Batches, Trainer]:
         if not (scratch / TOKENS).exists():
             raise GramletError(f"{scratch.parent} is not the folder of rank 0: all ranks must share one")
-        batches = Batches(scratch / TOKENS, model.eos, settings.context, settings.batch_size, seed)
+        batches = Batches(scratch / TOKENS, model.eos, settings.context, settings.step_sequences, seed)
         trainer = Trainer(model, settings, batches.steps(settings.epochs), ranks)
         if (scratch / STATE).exists():
             trainer.restore(scratch / STATE)
@@ -166,7 +166,7 @@ def _fit(
             saved_at = time.monotonic()
         report(TrainingProgress("training", step + 1, steps, loss))
     final_loss = statistics.fmean(trainer.losses[-max(1, steps // 20) :])
-    tokens = steps * settings.batch_size * settings.context
+    tokens = steps * settings.step_sequences * settings.context
     return TrainingResult(steps, tokens, final_loss), trainer.row_updates()
 
 

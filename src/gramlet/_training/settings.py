@@ -18,16 +18,20 @@ from gramlet._files import read_json
 # The least value, and the most. Other counts start at 1.
 BOUNDS = {"vocab_size": (257, 2**22), "context": (2,), "max_order": (2,), "rows_per_head": (2,)}
 BOUNDS |= {"warmup_steps": (0,), "decay_steps": (0,)}
+PRECISIONS = ("float32", "bfloat16")
 PLAIN_TYPES: dict[Any, str] = {bool: "true or false", str: "a string"}
 
 
 @dataclass(frozen=True)
 class Settings(Architecture):
     vocab_size: int = 8192  # of the tokenizer that is trained when none is given
-    text_field: str = "text"  # the key of a JSONL line that holds its document
-    batch_size: int = 8  # sequences per step
+    text_field: str = "text"  # the column or key that holds a record's document
+    batch_size: int = 8  # sequences per pass, of all ranks together
+    accumulation: int = 1  # passes per step
+    precision: str = "float32"  # of matrix products; weights and their updates are always float32
     epochs: float = 1.0
     learning_rate: float = 0.002
+    weight_decay: float = 0.01  # of the backbone
     table_learning_rate: float = 0.3  # the RMS of a row's first update
     warmup_steps: int | None = None  # the rates rise from 0 over these first steps; by default 3% of all
     decay_steps: int | None = None  # and fall to 0 over these last ones; by default 30%
@@ -43,14 +47,21 @@ class Settings(Architecture):
                 object.__setattr__(self, "xgram", parse_config(value))
             elif field.name == "memory_layers":
                 whole_numbers(value, name)
+            elif field.name == "precision" and value not in PRECISIONS:
+                raise GramletError(f"{name} must be {' or '.join(PRECISIONS)}, not {value!r}")
             elif field.type is float:
-                if type(value) not in (int, float) or not 0 < value < math.inf:
-                    raise GramletError(f"{name} must be a positive number, not {value!r}")
+                zero = field.name == "weight_decay"
+                if type(value) not in (int, float) or not (0 < value < math.inf or (value == 0 and zero)):
+                    raise GramletError(f"{name} must be a positive number{' or 0' * zero}, not {value!r}")
             elif field.type in PLAIN_TYPES:
                 if type(value) is not field.type:
                     raise GramletError(f"{name} must be {PLAIN_TYPES[field.type]}, not {value!r}")
             else:
                 whole_number(value, name, *BOUNDS.get(field.name, (1,)))
+
+    @property
+    def step_sequences(self) -> int:
+        return self.batch_size * self.accumulation
 
     def is_chosen(self, name: str) -> bool:
         return getattr(self, name) != getattr(Settings, name)

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from gramlet._decoder.decoder import Decoder
 from gramlet._errors import GramletError
 from gramlet._memory.sparsity import gate_penalty, make_gates_sparse
 from gramlet._training.adagrad import RowAdagrad
-from gramlet._training.corpus import NO_TARGET, Batch
+from gramlet._training.corpus import Batch
 from gramlet._training.loss import summed_loss
 from gramlet._training.ranks import ALONE, Ranks
 from gramlet._training.settings import Settings
@@ -37,12 +38,17 @@ class Trainer:
         self._decay = DECAY_SHARE * steps if settings.decay_steps is None else settings.decay_steps
         if settings.sparse_gates:
             make_gates_sparse(model, settings.hidden_size)
+        self._pass_size, self._precision = settings.batch_size, getattr(torch, settings.precision)
         self.losses: list[float] = []  # one per finished step, in nats per token
         self._tables, parameters = model.tables(), dict(model.named_parameters())
         self._backbone = [parameter for name, parameter in parameters.items() if name not in self._tables]
         self._optimizers: dict[str, torch.optim.Optimizer] = {
             "backbone": torch.optim.AdamW(
-                self._backbone, settings.learning_rate, betas=(0.9, 0.98), weight_decay=0.01, fused=True
+                self._backbone,
+                settings.learning_rate,
+                betas=(0.9, 0.98),
+                weight_decay=settings.weight_decay,
+                fused=True,
             ),
             "tables": RowAdagrad(
                 (parameters[name] for name in self._tables),
@@ -53,14 +59,16 @@ class Trainer:
 
     def step(self, batch: Batch) -> float:
         """Every rank is given the whole batch."""
-        done, share = len(self.losses), self._ranks.share(len(batch.tokens))
+        done, scored = len(self.losses), max(1, batch.scored)
         warmup = min(1, (done + 1) / max(1, self._warmup))
         if self.model.xgram:
             self.model.xgram.warmup = warmup
-        own = Batch(*(tensor[share.start : share.stop].to(self.model.device) for tensor in batch))
-        own_loss = summed_loss(self.model, own) / max(1, int((batch.targets != NO_TARGET).sum()))
-        (own_loss + gate_penalty(self.model) * len(share) / len(batch.tokens)).backward()
-        if not math.isfinite(loss := self._ranks.sum(own_loss.detach()).item()):
+        own_loss = torch.zeros((), device=self.model.device)
+        for own in self._passes(batch):
+            part = summed_loss(self.model, own, self._precision) / scored
+            (part + gate_penalty(self.model) * len(own.tokens) / len(batch.tokens)).backward()
+            own_loss += part.detach()
+        if not math.isfinite(loss := self._ranks.sum(own_loss).item()):
             raise GramletError(f"the loss is {loss} at step {done + 1}: lower the learning rates")
         self._sum_gradients()
         nn.utils.clip_grad_norm_(self._backbone, MAX_GRADIENT_NORM)
@@ -71,6 +79,18 @@ class Trainer:
             optimizer.zero_grad()
         self.losses.append(loss)
         return loss
+
+    @torch.no_grad()
+    def held_out_loss(self, batches: Sequence[Batch]) -> float:
+        """In float32, whatever the precision of training."""
+        total = sum(float(summed_loss(self.model, own)) for batch in batches for own in self._passes(batch))
+        return float(self._ranks.sum(torch.tensor(total))) / max(1, sum(batch.scored for batch in batches))
+
+    def _passes(self, batch: Batch) -> Iterator[Batch]:
+        """This rank's share of each."""
+        for tensors in zip(*(tensor.split(self._pass_size) for tensor in batch), strict=True):
+            share = self._ranks.share(len(tensors[0]))
+            yield Batch(*(tensor[share.start : share.stop].to(self.model.device) for tensor in tensors))
 
     def _sum_gradients(self) -> None:
         """Of the backbone, in one message. Those of the tables went to their owners in the backward pass."""
