@@ -116,7 +116,7 @@ WITH_NAN = np.where(np.arange(64)[:, None] == 41, np.nan, np.ones((64, 16)))
         ({"e.weight": ONES, "e.weight_scale": np.zeros(1, BF16)}, "is 0.0, an unusable scale"),
         ({"e.weight": ONES, "e.weight_scale": -np.ones(64, BF16)}, "unusable scale -1.0 for row 0"),
         ({"e.weight": ONES, "e.weight_scale": np.ones((64, 3), BF16)}, "unusable scale"),
-        ({"e.weight": ONES, "e.weight_scale": np.ones((64, 8), np.uint8)}, "should be a float"),
+        ({"e.weight": ONES, "e.weight_scale": np.ones((64, 4), np.uint8)}, "should be a float"),
         (
             {"e.weight": ONES.astype(BF16), "e.weight_scale": np.full(1, 2, BF16)},
             "may not be applied already",

@@ -11,7 +11,7 @@ NAMES = {
     np.dtype(dtype): name
     for name, dtype in {
         "F8_E4M3": E4M3, "F8_E5M2": E5M2, "F8_E8M0": E8M0, "BF16": BF16,
-        "F16": "f2", "F32": "f4", "I64": "i8", "U8": "u1",
+        "F16": "f2", "F32": "f4", "I64": "i8", "I32": "i4", "U32": "u4", "I8": "i1", "U8": "u1",
     }.items()
 }  # fmt: skip
 QWEN = "model.language_model.layers.1.ple.ple_embedding"
@@ -31,8 +31,8 @@ def contents(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*.*")}
 
 
-def save(path, tensors):
-    header, end = {}, 0
+def save(path, tensors, metadata=None):
+    header, end = {"__metadata__": metadata} if metadata else {}, 0
     for name, tensor in tensors.items():
         offsets = [end, end := end + tensor.nbytes]
         header[name] = {"dtype": NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}

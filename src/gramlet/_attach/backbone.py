@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -19,7 +20,7 @@ from gramlet._files import (
     sync,
 )
 from gramlet._sources.fingerprint import fingerprint
-from gramlet._sources.scales import SCALE_SUFFIXES
+from gramlet._sources.leaves import stored_names
 from gramlet._sources.stores import LocalStore, copy_spans
 from gramlet._sources.tensors import Checkpoint, Tensor
 
@@ -31,9 +32,20 @@ class Backbone:
         self.checkpoint = checkpoint
         left_out = {GUARD_TENSOR, *(name for table in tables for name in table_tensors(checkpoint, table))}
         self.files: dict[str, list[Tensor]] = defaultdict(list)
+        beside: dict[str, str] = {}  # a tensor of each side file that holds more than tables
         for name, file in checkpoint.names.items():
-            if name not in left_out:
+            if name in left_out:
+                continue
+            if file in checkpoint.side_files:
+                beside.setdefault(file, name)
+            else:
                 self.files[file].append(checkpoint.tensor(name))
+        for file, name in beside.items():
+            warnings.warn(
+                f"{file} is not in the index of {checkpoint}, so {name} and its other tensors are left out "
+                "of the model, as stock loaders leave them. To keep them, add them to the index",
+                stacklevel=1,
+            )
 
     def is_whole(self, file: str) -> bool:
         """Whether the file holds nothing else."""
@@ -93,10 +105,7 @@ class Backbone:
 
 
 def table_tensors(checkpoint: Checkpoint, table: str) -> list[str]:
-    """The tensors that hold `table` in any quantisation: shards, scales and codes."""
-    module = table.removesuffix("weight")
-    if family_of(table):
-        return [name for name in checkpoint.names if name.startswith(module)]
-    # Some plain embeddings have parameters of their own, such as a norm.
-    names = (table, *(module + suffix for suffix in SCALE_SUFFIXES))
-    return [name for name in names if name in checkpoint.names]
+    """The tensors that hold `table` in any quantisation, and under any name: shards, scales and codes."""
+    if family := family_of(table):
+        return family.tensors(checkpoint, family.local_name(checkpoint, table))
+    return stored_names(checkpoint, table)

@@ -1,9 +1,11 @@
 """Was a pack made from this checkpoint's tables?
 
-One pack serves every quantisation of a backbone, so file hashes cannot say. Shapes, hash constants and a
-sample of rows can.
+One pack serves every conversion of a model, so neither file hashes nor names can say. Shapes, hash constants
+and a sample of rows can.
 """
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -13,25 +15,28 @@ from gramlet._attach.attached import attached_pack, attached_tables
 from gramlet._attach.backbone import table_tensors
 from gramlet._codecs.basis import Basis
 from gramlet._errors import GramletError
-from gramlet._families.discovery import family_of, find_tables
+from gramlet._families.discovery import FAMILIES, family_of, find_tables
 from gramlet._kernels import cpu
 from gramlet._pack import parts
 from gramlet._pack.manifest import TableEntry
 from gramlet._pack.pack import Pack, open_pack
 from gramlet._pack.side_files import read_coding
-from gramlet._sources.gguf.types import rounding_error
+from gramlet._sources.config import setting
 from gramlet._sources.hashing import LayerHash
-from gramlet._sources.matrix import Matrix
-from gramlet._sources.sampling import take_sample
-from gramlet._sources.tensors import FLOATS, FP8, Checkpoint
+from gramlet._sources.leaves import matrix_name
+from gramlet._sources.matrix import Matrix, read_piece
+from gramlet._sources.rounding import rounding_error, worst_type
+from gramlet._sources.sampling import Sample, take_sample
+from gramlet._sources.tensors import FLOATS, FP8, Checkpoint, UnreadableError
 
 SAMPLE_VALUES = 2**19
 RUN_ROWS = 64  # judged together, so that one foreign shard cannot hide in the average
 # Encoding a slightly different row gives a different error; these bound the ratio, for a run and for all.
 RUN_MARGIN, SAMPLE_MARGIN = 2.0, 1.2
 REQUANTISATION_ERROR = 0.004  # of the rows' energy: E5M2 costs 0.003, and E4M3 0.0007
-# ggml's types lose more on heavy tails than on Gaussian rows. Foreign rows differ by about 2.
-ROUNDING_MARGIN, MAX_ROUNDING = 2.0, 0.5
+# A quantiser may lose more than is reckoned for its type. Foreign rows differ by twice the rows' variance.
+ROUNDING_MARGIN, MAX_ROUNDING = 2.0, 0.75
+SHARDS_COMPARED = 4  # of a table that is only partly at hand
 
 
 def matching_pack(
@@ -46,67 +51,132 @@ def matching_pack(
         if not attached_tables(source):
             raise GramletError(f"{source} is not an attached checkpoint, so name its pack")
         return attached_pack(source, threads, level)
-    opened = open_pack(pack, threads, level=level)
-    check_match(source, opened, trust_pack)
-    return opened
+    return check_match(source, open_pack(pack, threads, level=level), trust_pack)
 
 
-def check_match(checkpoint: Checkpoint, pack: Pack, trust_pack: bool = False) -> None:
-    """Raise unless each table of `pack` fits `checkpoint`. `trust_pack` waives only unreadable rows."""
-    kept_in_pack = attached_tables(checkpoint)  # these were matched when they were attached
+def check_match(checkpoint: Checkpoint, pack: Pack, trust_pack: bool = False) -> Pack:
+    """`pack`, with its tables named as `checkpoint` names them. Raises unless each of them fits.
+
+    `trust_pack` waives only the rows that cannot be read.
+    """
+    attached = {id: name for name, id in attached_tables(checkpoint).items()}  # and matched then
+    names: dict[str, str] = {}
     for entry in pack._manifest.tables:
-        if kept_in_pack.get(entry.name) == entry.id:
-            continue
-        obstacle = _why_unreadable(checkpoint, entry.name)
-        fault = _config_fault(checkpoint, entry) if obstacle else _table_fault(checkpoint, pack, entry)
-        if obstacle and not entry.origin.family and entry.name not in (*checkpoint.names, *kept_in_pack):
-            fault = "it has no such tensor"
-        if fault:
-            raise GramletError(
-                f"{pack.path} was made from another table than {entry.name} of {checkpoint}: {fault}"
-            )
-        if obstacle and not trust_pack:
-            raise GramletError(
-                f"cannot compare the rows of {pack.path} with those of {checkpoint}, which {obstacle}. "
-                "If the pack was made from this model, pass --trust-pack (trust_pack=True)"
-            )
+        name = attached.get(entry.id) or _local_name(checkpoint, entry)
+        if name in names.values():
+            raise GramletError(f"{pack.path} has two tables for {name} of {checkpoint}")
+        if entry.id not in attached:
+            _check_table(checkpoint, name, pack, entry, trust_pack)
+        names[entry.name] = name
+    return pack._renamed(names) if list(names) != list(names.values()) else pack
 
 
-def _why_unreadable(checkpoint: Checkpoint, table: str) -> str | None:
-    names = table_tensors(checkpoint, table)
-    if not names:
-        return f"has no tensor {table}"
-    for name in names:
-        if checkpoint.names[name] not in checkpoint.store.files:
-            return f"lacks {checkpoint.names[name]}, a file of {table}"
-    values = [checkpoint.tensor(name) for name in names if name == table or name.endswith(".weight")]
-    if not values or any(tensor.dtype not in FLOATS | FP8 for tensor in values):
-        return f"stores {table} in a format that gramlet does not read"
+def _local_name(checkpoint: Checkpoint, entry: TableEntry) -> str:
+    """Of the one table that `entry` could stand for, or else its own. Whether it does is checked next."""
+    if family := family_of(entry.name):
+        return family.local_name(checkpoint, entry.name)
+    if entry.name in attached_tables(checkpoint):
+        return entry.name
+    if own := table_tensors(checkpoint, entry.name):  # which may be all of a table, in its side file
+        holders = (name for name, tensors in _family_tensors(checkpoint).items() if set(tensors) == set(own))
+        return next(holders, entry.name)
+    # A plain matrix under another prefix, or a family's table that came from a GGUF or a lone file.
+    ending = entry.name.split(".")[-2:]
+    names = {name for name in map(matrix_name, checkpoint.names) if name.split(".")[-2:] == ending} or {
+        name
+        for family in FAMILIES
+        if entry.origin.family in (None, family.name)
+        for name in family.names(checkpoint)
+        if not _config_fault(checkpoint, name, entry)
+    }
+    return names.pop() if len(names) == 1 else entry.name
+
+
+def _family_tensors(checkpoint: Checkpoint) -> dict[str, list[str]]:
+    return {
+        name: family.tensors(checkpoint, name) for family in FAMILIES for name in family.names(checkpoint)
+    }
+
+
+def _check_table(checkpoint: Checkpoint, name: str, pack: Pack, entry: TableEntry, trust_pack: bool) -> None:
+    obstacle = None
+    if not (family_of(name) or table_tensors(checkpoint, name) or name in attached_tables(checkpoint)):
+        fault: str | None = "it has no such tensor"
+    else:
+        try:
+            (matrix,) = find_tables(checkpoint, [name])
+        except UnreadableError as error:
+            obstacle = error
+            fault = _config_fault(checkpoint, name, entry) or _shards_fault(checkpoint, name, pack, entry)
+        else:
+            fault = _table_fault(checkpoint, matrix, pack, entry)
+    if fault:
+        raise GramletError(f"{pack.path} was made from another table than {name} of {checkpoint}: {fault}")
+    if not obstacle:
+        return
+    refusal = f"cannot compare the rows of {pack.path} with those of {name}: {obstacle}"
+    if stray := next(_stray_tables(checkpoint, name, entry), None):
+        raise GramletError(
+            f"{refusal}. {stray} may be that table under a name that gramlet does not know, and would stay "
+            "in the model: rename it, or remove it"
+        )
+    if name != entry.name and not entry.origin.family:
+        raise GramletError(f"{refusal}. Only they could show that this is the pack's {entry.name}")
+    if not trust_pack:
+        raise GramletError(
+            f"{refusal}. If the pack was made from this model, pass --trust-pack (trust_pack=True)"
+        )
+
+
+def _table_fault(checkpoint: Checkpoint, matrix: Matrix, pack: Pack, entry: TableEntry) -> str | None:
+    fault = shape_fault(entry, (matrix.rows, matrix.width))
+    if matrix.hash:
+        fault = fault or hash_fault(entry, matrix.hash)
+    elif entry.origin.multipliers:
+        fault = fault or _config_fault(checkpoint, matrix.name, entry)
+    return fault or rows_fault(matrix, pack, entry)
+
+
+def _config_fault(checkpoint: Checkpoint, name: str, entry: TableEntry) -> str | None:
+    """What can be told with no row at hand. Of a plain embedding, only the built model knows the shape."""
+    family = family_of(name)
+    if not family or not (table := family.table.fullmatch(name)):
+        return None
+    try:
+        rows, width, hashed, _ = family.describe(checkpoint, table, entry.width)
+    except GramletError as error:
+        return f"the checkpoint describes no such {family.name} table ({error})"
+    return shape_fault(entry, (rows, width)) or (hash_fault(entry, hashed) if hashed else None)
+
+
+def _shards_fault(checkpoint: Checkpoint, name: str, pack: Pack, entry: TableEntry) -> str | None:
+    """Of those that can be read, when others cannot."""
+    family, pieces = family_of(name), {}
+    for number, shard in sorted(family.shards(checkpoint, name).items()) if family else ():
+        with suppress(UnreadableError):
+            piece = read_piece(checkpoint, shard, width=entry.width, table=name.removesuffix(".weight"))
+            pieces[number] = Matrix(shard, (piece,))
+    for number, matrix in list(pieces.items())[:: max(1, -(-len(pieces) // SHARDS_COMPARED))]:
+        last = entry.rows - matrix.rows  # where it starts if it is the last, which alone may be short
+        starts = sorted(start for start in {number * matrix.rows, last} if 0 <= start <= last)
+        if matrix.width != entry.width or not starts:
+            return f"{matrix.pieces[0].tensor} is no part of {entry.rows:,} x {entry.width}"
+        if matrix.rows and all(faults := [rows_fault(matrix, pack, entry, start) for start in starts]):
+            return faults[0]
     return None
 
 
-def _table_fault(checkpoint: Checkpoint, pack: Pack, entry: TableEntry) -> str | None:
-    (matrix,) = find_tables(checkpoint, [entry.name])
-    return (
-        shape_fault(entry, (matrix.rows, matrix.width))
-        or (hash_fault(entry, matrix.hash) if matrix.hash else None)
-        or (_config_fault(checkpoint, entry) if entry.origin.multipliers and not matrix.hash else None)
-        or rows_fault(matrix, pack, entry)
-    )
-
-
-def _config_fault(checkpoint: Checkpoint, entry: TableEntry) -> str | None:
-    """What can be told with no row at hand. Of a plain embedding, only the built model knows the shape."""
-    if not entry.origin.family:
-        return None
-    family = family_of(entry.name)
-    if not family or not (name := family.table.fullmatch(entry.name)):
-        return f"this gramlet does not know the family {entry.origin.family}"
-    try:
-        rows, width, hashed, _ = family.describe(checkpoint, name, entry.width)
-    except GramletError as error:
-        return f"the checkpoint describes no such {entry.origin.family} table ({error})"
-    return shape_fault(entry, (rows, width)) or (hash_fault(entry, hashed) if hashed else None)
+def _stray_tables(checkpoint: Checkpoint, name: str, entry: TableEntry) -> Iterator[str]:
+    """Tensors of no known table that are as tall as this one, or as its shards, when it has none itself."""
+    if not family_of(name) or table_tensors(checkpoint, name):
+        return
+    known = {tensor for tensors in _family_tensors(checkpoint).values() for tensor in tensors}
+    heights, tokens = (entry.rows, entry.origin.tensors[0].rows), setting(checkpoint.config, "vocab_size")
+    for tensor in map(checkpoint.tensor, filter(checkpoint.holds, checkpoint.names)):
+        if tensor.name not in known and len(tensor.shape) == 2 and tensor.shape[0] in heights:
+            is_by_token = tensor.shape[0] == tokens or entry.slices > 1  # so its height tells nothing
+            if tensor.shape[1] == entry.width or not (tensor.dtype in FLOATS | FP8 or is_by_token):
+                yield str(tensor)
 
 
 def hash_fault(entry: TableEntry, hashed: LayerHash) -> str | None:
@@ -114,7 +184,7 @@ def hash_fault(entry: TableEntry, hashed: LayerHash) -> str | None:
         ("head sizes", entry.origin.head_sizes, hashed.head_sizes),
         ("multipliers", entry.origin.multipliers, hashed.multipliers),
     ):
-        if ours and ours != theirs:
+        if ours and theirs and ours != theirs:
             return f"the hash's {label} are {list(ours)} in the pack and {list(theirs)} in the checkpoint"
     return None
 
@@ -125,16 +195,17 @@ def shape_fault(entry: TableEntry, shape: tuple[int, int]) -> str | None:
     return f"it is {entry.rows:,} x {entry.width} in the pack and {shape[0]:,} x {shape[1]} in the checkpoint"
 
 
-def rows_fault(matrix: Matrix, pack: Pack, entry: TableEntry) -> str | None:
+def rows_fault(matrix: Matrix, pack: Pack, entry: TableEntry, first_row: int = 0) -> str | None:
     """The pack must be about as close to the sampled rows as their own encoding is.
 
     The table's overall error would be a poor yardstick: rare tokens and heavy rows differ widely from it.
+    `matrix` may be a shard, which begins at `first_row` of the table.
     """
     sample, coding = take_sample(matrix, SAMPLE_VALUES), read_coding(pack.path, entry)
-    if isinstance(coding.code, Basis):
-        coding = replace(
-            coding, code=replace(coding.code, analysis=coding.code.inverse())
-        )  # once, for all runs
+    allowed = REQUANTISATION_ERROR + _rounding_allowed(matrix, entry, sample)
+    sample = replace(sample, ids=sample.ids + first_row)
+    if isinstance(coding.code, Basis):  # inverted once, for all runs
+        coding = replace(coding, code=replace(coding.code, analysis=coding.code.inverse()))
     follows_gap = np.diff(sample.ids, prepend=-2) > 1
     starts = np.flatnonzero(follows_gap | (np.arange(len(sample.ids)) % RUN_ROWS == 0))
     runs = list(zip(np.split(sample.ids, starts[1:]), np.split(sample.rows, starts[1:]), strict=True))
@@ -144,8 +215,6 @@ def rows_fault(matrix: Matrix, pack: Pack, entry: TableEntry) -> str | None:
     original = sample.rows.astype(np.float64)
     found = np.add.reduceat(np.square(pack[entry.name].lookup(sample.ids) - original).sum(axis=1), starts)
     energy = np.add.reduceat(np.square(original).sum(axis=1), starts)
-    rounding = rounding_error(matrix.pieces[0].tensor.dtype) + rounding_error(entry.origin.tensors[0].dtype)
-    allowed = REQUANTISATION_ERROR + min(ROUNDING_MARGIN * rounding, MAX_ROUNDING)
     slack = allowed * np.maximum(energy, energy.mean())  # FP8 flushes faint rows to zero
 
     def describe(rows: str, run: int | slice) -> str:
@@ -164,3 +233,14 @@ def rows_fault(matrix: Matrix, pack: Pack, entry: TableEntry) -> str | None:
         ids = runs[run][0]
         return describe(f"rows {ids[0]:,} to {ids[-1]:,}", int(run))
     return None
+
+
+def _rounding_allowed(matrix: Matrix, entry: TableEntry, sample: Sample) -> float:
+    """The share of the rows' energy by which rounding may part the checkpoint from the pack's source."""
+    types = [piece.tensor.dtype for piece in matrix.pieces], [tensor.dtype for tensor in entry.origin.tensors]
+    if not (lost := sum(rounding_error(worst_type(own), sample.rows) for own in types)):
+        return 0.0
+    rows = sample.rows.astype(np.float64)
+    heads = [own for own in np.split(rows, np.searchsorted(sample.ids, matrix.head_starts[1:])) if len(own)]
+    variance = sum(np.square(own - own.mean(axis=0)).sum() for own in heads)
+    return min(ROUNDING_MARGIN * lost, MAX_ROUNDING * variance / (np.square(rows).sum() or 1))

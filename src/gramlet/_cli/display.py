@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 
 from gramlet._kernels.cpu import isa
-from gramlet._sources.gguf.types import rounding_error
+from gramlet._sources.rounding import COARSE, rounding_error
 
 LOG_SECONDS = 30  # between progress lines when the output is not a terminal
 PIPE_COLUMNS = 200
@@ -97,7 +97,7 @@ def describe_kernels(threads: int) -> str:
 
 def print_source_error(tables: list[dict[str, Any]]) -> None:
     for dtype in sorted({table["source_dtype"] for table in tables}):
-        if error := rounding_error(dtype):
+        if (error := rounding_error(dtype)) >= COARSE:
             print(
                 f"Errors are against the source. Its own rounding to {dtype} adds about "
                 f"{np.format_float_positional(error)}, which a pack of the original checkpoint avoids."

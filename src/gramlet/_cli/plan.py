@@ -28,6 +28,7 @@ from gramlet._cli.options import (
 )
 from gramlet._files import format_bytes
 from gramlet._plan.fit import GPU_SHARE, HOST_SHARE
+from gramlet._sources.rounding import COARSE
 
 STATISTICS = {
     "kurtosis": "kurtosis",
@@ -97,12 +98,16 @@ def plan(
 
 
 def _print_formats(report: dict[str, Any]) -> None:
+    lost = max(table["source_error"] for table in report["tables"])
     columns = {
         "format": lambda row: re.sub(r" --(for-model|text) ?.*", "", row["flags"]),
         "basis": lambda row: "yes" * row["basis"],
         "size": lambda row: f"{format_bytes(report['source_bytes'])} to {format_bytes(row['bytes'])}",
         "level 1": lambda row: format_bytes(row["first_level_bytes"]) if row["codec"] != "cp" else "",
         "error": lambda row: "unknown" if row["error"] is None else f"{row['error']:.4f}",
+        "with the source's": lambda row: (
+            f"{row['error'] + lost:.4f}" if lost >= COARSE and row["error"] else ""
+        ),
         "reader's error": lambda row: "" if row["reader_error"] is None else f"{row['reader_error']:.4f}",
         "time": lambda row: format_duration(row["seconds"]),
     }

@@ -27,6 +27,7 @@ from gramlet._pack.side_files import dump_side_files
 from gramlet._progress import Progress
 from gramlet._sources import memory
 from gramlet._sources.matrix import Matrix
+from gramlet._sources.rounding import warn_if_coarse
 from gramlet._sources.sampling import take_sample
 from gramlet._sources.stores import TouchedError
 from gramlet._sources.tensors import Checkpoint
@@ -94,7 +95,9 @@ def compress(
             if is_tied(checkpoint, matrix) and not request.text:
                 warnings.warn(tied_advice(checkpoint, matrix, folder, revision), stacklevel=3)
         _write_pack(checkpoint, matrices, folder, wanted, request, encoders, overwrite, progress)
-        return Pack(folder, threads)
+        pack = Pack(folder, threads)
+        warn_if_coarse(pack._manifest.tables)
+        return pack
 
     for _ in range(RESTARTS):
         with suppress(TouchedError):  # perhaps only by chmod: what was written is checked, and kept if right

@@ -97,9 +97,8 @@ def evaluate(
         raise GramletError(
             f"{source} gives vectors and no probabilities, so it has no KL for max_kl to limit"
         )
-    packs = [open_pack(location) for location in as_list(pack)]
-    for opened in packs:
-        check_match(source, opened, trust_pack=True)  # unreadable rows are refused next, with their own cause
+    # Unreadable rows are refused next, with their own cause.
+    packs = [check_match(source, open_pack(location), trust_pack=True) for location in as_list(pack)]
     matrices = _replaced_tables(source, packs)
     if baselines and not matrices:
         raise GramletError(f"{source} has no n-gram table for a baseline to replace: name a pack of it")

@@ -2,20 +2,19 @@
 
 import re
 
-import numpy as np
-
 from gramlet._errors import GramletError
 from gramlet._families import gguf
-from gramlet._families.family import Described, Engines, Family
+from gramlet._families.family import Described, Engines, Family, Numbering
 from gramlet._sources.config import Config, integer, integers, setting
-from gramlet._sources.hashing import LayerHash, multiplier_bound, prime_head_sizes
+from gramlet._sources.hashing import LayerHash, drawn_multipliers, prime_head_sizes
 from gramlet._sources.matrix import Matrix, read_piece
-from gramlet._sources.tensors import Checkpoint
+from gramlet._sources.tensors import Checkpoint, UnreadableError
 
-TABLE = re.compile(r"(?:.*\.)?layers\.(\d+)\.engram\.embed\.weight")
+TABLE = re.compile(r"(?:.*\.)?layers\.(\d{1,9})\.engram\.embed\.weight")
 ARCHITECTURE, GGUF_TABLE = "deepseek41", re.compile(r"blk\.(\d{1,9})\.engram_embd\.weight")
 SCALE_BLOCK = (1, 32)  # the config's weight_block_size describes the projections, not the tables
 SEED_PER_LAYER = 10007
+TOKENS = "engram_compressed_vocab_size"  # Hunyuan has engram_layer_ids too, but not this
 
 
 def layer_hash(config: Config, layer_id: int) -> LayerHash:
@@ -26,27 +25,29 @@ def layer_hash(config: Config, layer_id: int) -> LayerHash:
     order = integer(config, "engram_max_ngram_size", least=2)
     heads = (order - 1) * integer(config, "engram_n_heads")
     sizes = prime_head_sizes(integer(config, "engram_vocab_size"), heads, layer_ids.index(layer_id))
-    bound = multiplier_bound(integer(config, "engram_compressed_vocab_size"))
-    draws = np.random.default_rng(SEED_PER_LAYER * layer_id).integers(0, bound, order, dtype=np.int64)
-    return LayerHash(tuple(2 * int(draw) + 1 for draw in draws), sizes)
+    return LayerHash(drawn_multipliers(SEED_PER_LAYER * layer_id, integer(config, TOKENS), order), sizes)
 
 
-def find_tables(checkpoint: Checkpoint) -> list[Matrix]:
-    names = {int(match[1]): name for name in checkpoint.names if (match := TABLE.fullmatch(name))}
-    config = checkpoint.config
-    configured = setting(config, "engram_layer_ids") is not None
-    if names and configured and (missing := set(integers(config, "engram_layer_ids")) - set(names)):
-        raise GramletError(f"{checkpoint} lacks the Engram table of layer {min(missing)}: a shard is missing")
-    tables = []
-    for layer_id, name in sorted(names.items()):
-        piece = read_piece(checkpoint, name, block=SCALE_BLOCK)
-        hashed = layer_hash(config, layer_id) if configured else None
-        if hashed and piece.rows != sum(hashed.head_sizes):
-            raise GramletError(
-                f"{name} has {piece.rows:,} rows, but the heads in its config have {sum(hashed.head_sizes):,}"
+def layer_ids(config: Config, found: list[int]) -> list[int]:
+    is_configured = setting(config, "engram_layer_ids") is not None and (found or setting(config, TOKENS))
+    return integers(config, "engram_layer_ids") if is_configured else []
+
+
+def read(checkpoint: Checkpoint, table: re.Match[str]) -> Matrix:
+    name, config = table[0], checkpoint.config
+    width = integer(config, "engram_head_dim", 0, least=0) or None
+    piece = read_piece(checkpoint, name, width=width, block=SCALE_BLOCK, table=name.removesuffix(".weight"))
+    match setting(config, "quantization_config"):  # other 4-bit schemes have the same shapes
+        case {"engram_embed_quant": str(scheme)} if piece.tensor.dtype == "MXFP4" and scheme != "mxfp4":
+            raise UnreadableError(
+                f"{name} cannot be read: gramlet does not know the engram_embed_quant {scheme!r}"
             )
-        tables.append(Matrix(name, (piece,), FAMILY.name, hashed))
-    return tables
+    hashed = None if setting(config, "engram_layer_ids") is None else layer_hash(config, int(table[1]))
+    if hashed and piece.rows != sum(hashed.head_sizes):
+        raise GramletError(
+            f"{name} has {piece.rows:,} rows, but the heads in its config have {sum(hashed.head_sizes):,}"
+        )
+    return Matrix(name, (piece,), FAMILY.name, hashed)
 
 
 def describe(checkpoint: Checkpoint, table: re.Match[str], width: int) -> Described:
@@ -72,10 +73,12 @@ def readers(checkpoint: Checkpoint, table: str) -> list[str]:
 FAMILY: Family = Family(
     "deepseek",
     TABLE,
-    find_tables,
+    {r"\.engram\.(?:embed|wkv)\.": ".engram.embed.weight"},
+    read,
     describe,
+    Numbering(lambda table: int(table[1]), layer_ids, "the Engram table of layer {}"),
     readers,
-    config_key="engram_layer_ids",
+    config_key=TOKENS,
     engines=Engines(
         {"cuda": (), "pinned": ("--engram-config", '{"placement": "cpu"}')}, vllm_splits_by_head=True
     ),

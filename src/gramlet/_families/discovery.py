@@ -4,30 +4,30 @@ import difflib
 from collections.abc import Sequence
 
 from gramlet._errors import GramletError
-from gramlet._families import deepseek, gemma, longcat, qwen, xgram
+from gramlet._families import deepseek, gemma, hunyuan, longcat, qwen, xgram
 from gramlet._families.family import Family
-from gramlet._families.gguf import GgufFamily
+from gramlet._sources.leaves import EXTRAS, VALUES, matrix_name, stored_names
 from gramlet._sources.matrix import Matrix, read_piece
-from gramlet._sources.tensors import FLOATS, FP8, READABLE, Checkpoint, Tensor
+from gramlet._sources.tensors import FLOATS, FP8, READABLE, Checkpoint, Tensor, UnreadableError
 
-FAMILIES = (deepseek.FAMILY, qwen.FAMILY, longcat.FAMILY, gemma.FAMILY, xgram.FAMILY)
+FAMILIES = (deepseek.FAMILY, qwen.FAMILY, longcat.FAMILY, hunyuan.FAMILY, gemma.FAMILY, xgram.FAMILY)
 GGUF_FAMILIES = (deepseek.GGUF, qwen.GGUF, gemma.GGUF)  # those that llama.cpp runs
 CANDIDATES_SHOWN = 8
+COMPANIONS = ("scale", "scales", "scale_inv", *EXTRAS)  # endings of tensors that are no matrix of their own
 
 
 def find_tables(checkpoint: Checkpoint, names: Sequence[str] = ()) -> list[Matrix]:
     """The named matrices; without names, a known family's tables or the checkpoint's only matrix."""
     if names:
-        return [_named(checkpoint, name) for name in dict.fromkeys(names)]
+        return [_named(checkpoint, name) for name in dict.fromkeys(map(matrix_name, names))]
     if tables := family_tables(checkpoint):
         return tables
+    for family in () if checkpoint.gguf else FAMILIES:
+        if absence := family.absence(checkpoint):  # and no other matrix will do in its place
+            raise GramletError(absence)
     matrices = _matrices(checkpoint)
-    if (
-        len(matrices) == 1
-        and not checkpoint.config
-        and set(checkpoint.names.values()) <= set(checkpoint.store.files)
-    ):
-        return [_named(checkpoint, matrices[0].name)]
+    if len(matrices) == 1 and not checkpoint.config and all(map(checkpoint.holds, checkpoint.names)):
+        return [_named(checkpoint, matrix_name(matrices[0].name))]
     raise GramletError(f"no n-gram table found in {checkpoint}; {_candidates(matrices)}")
 
 
@@ -49,39 +49,41 @@ def readers_of(checkpoint: Checkpoint, table: Matrix) -> list[str]:
 
 
 def _named(checkpoint: Checkpoint, name: str) -> Matrix:
-    family: Family | GgufFamily | None
     if checkpoint.gguf:
-        family = next((family for family in GGUF_FAMILIES if name in family.describe(checkpoint)), None)
-    else:
-        family = family_of(name)
-    if family:
-        for table in family.find_tables(checkpoint):
-            if table.name == name:
-                return table
-    if name not in checkpoint.names:
-        close = difflib.get_close_matches(name, checkpoint.names, n=1, cutoff=0.8)
-        hint = f"did you mean {close[0]}?" if close else _candidates(_matrices(checkpoint))
-        raise GramletError(f"{checkpoint} has no tensor {name}; {hint}")
+        for in_gguf in GGUF_FAMILIES:
+            if name in in_gguf.describe(checkpoint):
+                return next(table for table in in_gguf.find_tables(checkpoint) if table.name == name)
+    elif family := family_of(name):
+        return family.read_table(checkpoint, family.local_name(checkpoint, name))
+    if not stored_names(checkpoint, name):
+        matrices = _matrices(checkpoint)
+        known = [table for family in FAMILIES for table in family.names(checkpoint)]
+        known += [matrix_name(tensor.name) for tensor in matrices]
+        close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+        hint = f"did you mean {close[0]}?" if close else _candidates(matrices)
+        raise UnreadableError(f"{checkpoint} has no tensor {name}; {hint}")
     return Matrix(name, (read_piece(checkpoint, name),))
 
 
 def _matrices(checkpoint: Checkpoint) -> list[Tensor]:
-    """Every readable matrix at hand but the scales, tallest first."""
-    present = set(checkpoint.store.files)
-    tensors = [checkpoint.tensor(name) for name, file in checkpoint.names.items() if file in present]
-    matrices = [
-        tensor
-        for tensor in tensors
-        if len(tensor.shape) == 2
-        and tensor.dtype in READABLE
-        and not tensor.name.endswith(("scale", "scale_inv"))
-    ]
+    """The values of every matrix at hand, tallest first; never the scales or biases that go with them."""
+    matrices = []
+    for module, names in checkpoint.modules.items():
+        at_hand = (name for name in names if checkpoint.holds(name) and not name.endswith(COMPANIONS))
+        tensors = [tensor for tensor in map(checkpoint.tensor, at_hand) if len(tensor.shape) == 2]
+        # Whatever lies beside a module's codes belongs to them, even in a format that is unknown.
+        if codes := [
+            t for t in tensors if t.dtype not in (*READABLE, "I64") and (module or t.name in VALUES)
+        ]:
+            matrices.append(max(codes, key=lambda tensor: tensor.size))
+        else:
+            matrices += [tensor for tensor in tensors if tensor.dtype in READABLE]
     return sorted(matrices, key=lambda tensor: -tensor.shape[0])
 
 
 def _candidates(matrices: list[Tensor]) -> str:
     if not matrices:
-        return f"it holds no matrix of {', '.join(FLOATS | FP8)}"
+        return f"it holds no matrix of {', '.join(FLOATS | FP8)}, and no quantised one"
     listed = "".join(f"\n  {tensor}" for tensor in matrices[:CANDIDATES_SHOWN])
     more = f"\n  and {len(matrices) - CANDIDATES_SHOWN} more" if len(matrices) > CANDIDATES_SHOWN else ""
     return f"name a matrix with --tensor:{listed}{more}"

@@ -4,31 +4,34 @@ import re
 
 from gramlet._errors import GramletError
 from gramlet._families import gguf
-from gramlet._families.family import Described, Family
-from gramlet._sources.config import integer
+from gramlet._families.family import Described, Family, Numbering
+from gramlet._sources.config import Config, integer, setting
 from gramlet._sources.matrix import Matrix, read_piece
 from gramlet._sources.tensors import Checkpoint
 
 TABLE = re.compile(r"(?:.*\.)?embed_tokens_per_layer\.weight")
 ARCHITECTURES = ("gemma3n", "gemma4")
 TOKEN_EMBEDDING = "token_embd.weight"
+SLICE = "hidden_size_per_layer_input"  # 0 in the larger models, which have no such table
 
 
-def find_tables(checkpoint: Checkpoint) -> list[Matrix]:
-    tables = []
-    for name in filter(TABLE.fullmatch, checkpoint.names):
-        piece = read_piece(checkpoint, name)
-        width = piece.tensor.shape[1]
-        slices, spare = divmod(width, integer(checkpoint.config, "hidden_size_per_layer_input", width or 1))
-        if spare:
-            raise GramletError(f"{piece.tensor} does not divide into slices of hidden_size_per_layer_input")
-        tables.append(Matrix(name, (piece,), FAMILY.name, slices=slices))
-    return tables
+def read(checkpoint: Checkpoint, table: re.Match[str]) -> Matrix:
+    name, config = table[0], checkpoint.config
+    span, layers = (integer(config, key, 0, least=0) for key in (SLICE, "num_hidden_layers"))
+    piece = read_piece(checkpoint, name, width=span * layers or None, table=name.removesuffix(".weight"))
+    slices, spare = divmod(piece.tensor.shape[1], span) if span else (1, 0)
+    if spare or (span and layers not in (0, slices)):
+        raise GramletError(f"{piece.tensor} does not divide into a slice of {SLICE} for each layer")
+    return Matrix(name, (piece,), FAMILY.name, slices=slices)
+
+
+def numbers(config: Config, found: list[int]) -> list[int]:
+    return [0] if setting(config, SLICE) else []
 
 
 def describe(checkpoint: Checkpoint, table: re.Match[str], width: int) -> Described:
     config, layers = checkpoint.config, integer(checkpoint.config, "num_hidden_layers")
-    width = layers * integer(config, "hidden_size_per_layer_input")
+    width = layers * integer(config, SLICE)
     return Described(integer(config, "vocab_size_per_layer_input"), width, slices=layers)
 
 
@@ -44,5 +47,15 @@ def describe_gguf(model: Checkpoint) -> dict[str, Described]:
     return {gguf.TABLE: Described(shape[0], width, slices=layers)}
 
 
-FAMILY: Family = Family("gemma", TABLE, find_tables, describe)
+FAMILY: Family = Family(
+    "gemma",
+    TABLE,
+    {
+        r"embed_tokens_per_layer\.": "embed_tokens_per_layer.weight",
+        r"per_layer_model_projection\.": "embed_tokens_per_layer.weight",
+    },
+    read,
+    describe,
+    Numbering(lambda table: 0, numbers, "embed_tokens_per_layer"),
+)
 GGUF = gguf.GgufFamily(FAMILY.name, describe_gguf)

@@ -1,17 +1,20 @@
 """Qwen PLE: one table per memory layer, cut into numbered shards that share one scale."""
 
+import itertools
 import re
-from collections import defaultdict
 
 from gramlet._errors import GramletError
 from gramlet._families import gguf
-from gramlet._families.family import Described, Engines, Family
+from gramlet._families.family import Described, Engines, Family, Numbering
 from gramlet._sources.config import Config, integer, integers, setting
 from gramlet._sources.hashing import LayerHash, multiplier_bound, prime_head_sizes
+from gramlet._sources.leaves import stored_names
 from gramlet._sources.matrix import Matrix, read_piece
-from gramlet._sources.tensors import Checkpoint
+from gramlet._sources.tensors import Checkpoint, UnreadableError
 
-TABLE = re.compile(r"(.*\.ple_embedding)\.ngram_embedding\.(?:shard_(\d+)\.)?weight")
+TABLE = re.compile(r"(.*\.ple_embedding)\.ngram_embedding\.weight")
+SHARD = re.compile(r".*\.ngram_embedding\.shard(?:_|s\.)(\d{1,9})")  # the second is MLX's
+SIDE_MODULE, SIDE_FILE = "ngram", "ngram-table.safetensors"  # MTPLX's, with all shards joined
 HASH_TENSORS = ("layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets")
 ARCHITECTURE = "qwen4exp"  # in a GGUF
 GOLDEN_GAMMA = 0x9E3779B97F4A7C15
@@ -53,16 +56,59 @@ def stored_hash(checkpoint: Checkpoint, module: str) -> LayerHash | None:
     return hashed
 
 
-def find_tables(checkpoint: Checkpoint) -> list[Matrix]:
-    shards: dict[str, dict[int, str]] = defaultdict(dict)
-    for name in checkpoint.names:
-        if match := TABLE.fullmatch(name):
-            shards[match[1]][int(match[2] or 0)] = name
-    if shards and setting(checkpoint.config, "ple_layer_ids") is not None:
-        for layer in integers(checkpoint.config, "ple_layer_ids"):  # counted from 1
-            if not any(f".layers.{layer - 1}." in f".{module}" for module in shards):
-                raise GramletError(f"{checkpoint} lacks the table of layers.{layer - 1}: a shard is missing")
-    return [_join(checkpoint, module, shards[module]) for module in sorted(shards)]
+def block_of(table: re.Match[str]) -> int:
+    """Counted from 0; −1 if the name has none."""
+    return int(layer[1]) if (layer := re.search(r"layers\.(\d{1,9})\.", table[1])) else -1
+
+
+def blocks(config: Config, found: list[int]) -> list[int]:
+    if setting(config, "ple_layer_ids") is None:
+        return []
+    return sorted(layer - 1 for layer in integers(config, "ple_layer_ids"))
+
+
+def _hash(checkpoint: Checkpoint, table: re.Match[str]) -> LayerHash | None:
+    """As loaders have it: stored, or else computed. None if nothing gives it."""
+    config, known = checkpoint.config, blocks(checkpoint.config, [])
+    if stored := stored_hash(checkpoint, table[1]):
+        return stored
+    is_given = setting(config, "ngram_vocab_size_base") and setting(config, "vocab_size")
+    return layer_hash(config, known.index(block_of(table))) if is_given and block_of(table) in known else None
+
+
+def row_width(config: Config, hashed: LayerHash | None) -> int:
+    """0 if the config does not give it."""
+    heads = (integer(config, "ngram_size", 3, least=2) - 1) * integer(config, "heads_per_ngram", 8)
+    joined = integer(config, "ple_embed_dim", integer(config, "hidden_size", 0, least=0), least=0)
+    return joined // (len(hashed.head_sizes) if hashed else heads)
+
+
+def read(checkpoint: Checkpoint, table: re.Match[str]) -> Matrix:
+    name, module, hashed = table[0], table[0].removesuffix(".weight"), _hash(checkpoint, table)
+    names = _shards(checkpoint, module, hashed)
+    if side := checkpoint.modules.get(SIDE_MODULE):
+        if own := [tensor for tensor in FAMILY.tensors(checkpoint, name) if tensor not in side]:
+            raise GramletError(
+                f"{checkpoint} has both {own[0]} and {side[0]}, in {checkpoint.names[side[0]]}, for one table"
+            )
+        if len(blocks(checkpoint.config, [])) > 1:
+            raise GramletError(f"{checkpoint} has one table in a side file, and several memory layers")
+        module = SIDE_MODULE
+    width = row_width(checkpoint.config, hashed) or None
+    pieces = tuple(
+        read_piece(checkpoint, n, width=width, table=module) for n in names or [f"{module}.weight"]
+    )
+    matrix = Matrix(name, pieces, FAMILY.name, hashed)
+    # Loaders put shard i at i times the full shard length, so only the tail may be shorter.
+    for index, piece in enumerate(pieces):
+        if piece.rows != min(pieces[0].rows, max(0, matrix.rows - index * pieces[0].rows)):
+            raise GramletError(f"{piece.name} has {piece.rows:,} rows, but shard 0 has {pieces[0].rows:,}")
+    if hashed and matrix.rows < sum(hashed.head_sizes):
+        raise GramletError(
+            f"{name} has {matrix.rows:,} rows, but its hash reaches {sum(hashed.head_sizes):,}: "
+            "a shard is missing"
+        )
+    return matrix
 
 
 def _require_every_file(checkpoint: Checkpoint, table: str) -> None:
@@ -76,46 +122,32 @@ def _require_every_file(checkpoint: Checkpoint, table: str) -> None:
             )
 
 
-def _join(checkpoint: Checkpoint, module: str, shards: dict[int, str]) -> Matrix:
-    table = f"{module}.ngram_embedding"
-    name = f"{table}.weight"
-    hashed = stored_hash(checkpoint, module)
+def _shards(checkpoint: Checkpoint, table: str, hashed: LayerHash | None) -> list[str]:
+    """Their names in order; none if the table is not cut."""
+    if not (shards := FAMILY.shards(checkpoint, f"{table}.weight")):
+        return []
     count = max(shards) + 1
-    if shards.get(0, name) != name:
-        parts = integer(checkpoint.config, "split_ngram_parts", count)
-        if not hashed and not checkpoint.config:
-            _require_every_file(checkpoint, table)
-        if hashed:  # a small table can run out of rows before it runs out of parts
-            rows = padded_rows(checkpoint.config, hashed, default_step=1)
-            parts = min(parts, -(-rows // max([1, *checkpoint.tensor(shards[0]).shape[:1]])))
-        count = max(count, parts)
-    if (missing := next((index for index in range(count) if index not in shards), None)) is not None:
-        raise GramletError(f"{checkpoint} lacks {table}.shard_{missing}.weight: a shard is missing")
-    pieces = tuple(
-        read_piece(checkpoint, shards[index], shared_scale=f"{table}.weight_scale") for index in range(count)
-    )
-    matrix = Matrix(name, pieces, FAMILY.name, hashed)
-    # Loaders put shard i at i times the full shard length, so only the tail may be shorter.
-    for index, piece in enumerate(pieces):
-        if piece.rows != min(pieces[0].rows, max(0, matrix.rows - index * pieces[0].rows)):
-            raise GramletError(f"{shards[index]} has {piece.rows:,} rows, but shard 0 has {pieces[0].rows:,}")
-    if matrix.hash and matrix.rows < sum(matrix.hash.head_sizes):
-        raise GramletError(
-            f"{name} has {matrix.rows:,} rows, but its hash reaches {sum(matrix.hash.head_sizes):,}: "
-            "a shard is missing"
-        )
-    return matrix
+    parts = integer(checkpoint.config, "split_ngram_parts", count)
+    if not hashed and not checkpoint.config:
+        _require_every_file(checkpoint, table)
+    if hashed and 0 in shards:  # a small table can run out of rows before it runs out of parts
+        rows = padded_rows(checkpoint.config, hashed, default_step=1)
+        heights = [checkpoint.tensor(name).shape[:1] for name in stored_names(checkpoint, shards[0])]
+        parts = min(parts, -(-rows // max([(1,), *heights])[0]) if heights else parts)
+    missing = next(index for index in itertools.count() if index not in shards)
+    if missing < max(count, parts):
+        spelling = re.sub(r"\d+\.weight$", "", shards[count - 1])
+        raise UnreadableError(f"{checkpoint} lacks {spelling}{missing}.weight: a shard is missing")
+    return [shards[index] for index in range(count)]
 
 
 def describe(checkpoint: Checkpoint, table: re.Match[str], width: int) -> Described:
-    config, layer = checkpoint.config, re.search(r"layers\.(\d+)\.", table[1])
-    numbers = sorted(integers(config, "ple_layer_ids"))  # counted from 1
-    if not layer or int(layer[1]) + 1 not in numbers:
-        raise GramletError(f"ple_layer_ids is {numbers}")
-    hashed = stored_hash(checkpoint, table[1]) or layer_hash(config, numbers.index(int(layer[1]) + 1))
-    heads = len(hashed.head_sizes)
-    joined_width = integer(config, "ple_embed_dim", integer(config, "hidden_size", width * heads))
-    return Described(padded_rows(config, hashed), joined_width // heads, hashed)
+    config, known = checkpoint.config, blocks(checkpoint.config, [])
+    if block_of(table) not in known:
+        raise GramletError(f"ple_layer_ids is {setting(config, 'ple_layer_ids')}")
+    stored = checkpoint.holds(f"{table[1]}.{HASH_TENSORS[0]}") and stored_hash(checkpoint, table[1])
+    hashed = stored or layer_hash(config, known.index(block_of(table)))
+    return Described(padded_rows(config, hashed), row_width(config, hashed) or width, hashed)
 
 
 def describe_gguf(model: Checkpoint) -> dict[str, Described]:
@@ -135,13 +167,24 @@ def readers(checkpoint: Checkpoint, table: str) -> list[str]:
 FAMILY: Family = Family(
     "qwen",
     TABLE,
-    find_tables,
+    {
+        r"\.ple_embedding\.": ".ple_embedding.ngram_embedding.weight",
+        r"\.ple\.value_proj\.": ".ple.ple_embedding.ngram_embedding.weight",
+    },
+    read,
     describe,
+    Numbering(block_of, blocks, "the ngram_embedding of layers.{}"),
     readers,
     computed_tensors=HASH_TENSORS,
     engines=Engines(
         {"cuda": ("--no-ple-offload-embedding",), "pinned": ("--ple-offload-embedding",)},
         vllm_splits_by_head=False,
     ),
+    side_module=SIDE_MODULE,
+    shard=SHARD,
+    elsewhere={
+        "ngram_sidecar": f"its config.json sets ngram_sidecar, and {SIDE_FILE} is not beside it",
+        "ple_storage": "its config.json sets ple_storage, so the table was left out of its safetensors",
+    },
 )
 GGUF = gguf.GgufFamily(FAMILY.name, describe_gguf, readers)

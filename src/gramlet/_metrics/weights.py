@@ -3,12 +3,18 @@
 import numpy as np
 
 from gramlet._errors import GramletError
-from gramlet._families.discovery import readers_of
+from gramlet._families.discovery import family_of, readers_of
 from gramlet._metrics.metric import Metric, normalised
+from gramlet._sources.leaves import stored_names
 from gramlet._sources.matrix import Matrix, read_piece
-from gramlet._sources.tensors import Checkpoint
+from gramlet._sources.tensors import FLOATS, Checkpoint
 
 CHUNK_VALUES = 2**22
+
+
+def has_readers(checkpoint: Checkpoint, table: Matrix) -> bool:
+    names = readers_of(checkpoint, table)
+    return bool(names) and all(stored_names(checkpoint, name) for name in names)
 
 
 def weights_metric(checkpoint: Checkpoint, table: Matrix) -> Metric:
@@ -21,12 +27,12 @@ def weights_metric(checkpoint: Checkpoint, table: Matrix) -> Metric:
         )
     matrices = np.zeros((heads, 1, table.width, table.width))
     for name in names:
-        if name not in checkpoint.names:
+        if not stored_names(checkpoint, name):
             raise GramletError(
                 f"--for-model needs {name}, which reads {table.name}, and {checkpoint} lacks it"
             )
         try:
-            reader = read_piece(checkpoint, name)
+            reader = read_piece(checkpoint, name, width=heads * table.width)
         except GramletError as error:
             raise GramletError(f"--for-model cannot use {name}, which reads {table.name}: {error}") from error
         if reader.tensor.shape[1] != heads * table.width:
@@ -38,4 +44,15 @@ def weights_metric(checkpoint: Checkpoint, table: Matrix) -> Metric:
             by_head = reader.read(start, min(start + step, reader.rows)).reshape(-1, heads, table.width)
             for head, columns in enumerate(by_head.swapaxes(0, 1).astype(np.float64)):
                 matrices[head, 0] += columns.T @ columns
+    if (family := family_of(table.name)) and family.head_gains:
+        for head in range(heads):
+            gains = _gains(checkpoint, family.head_gains(table.name, head), table)
+            matrices[head, 0] *= np.outer(gains, gains)
     return Metric("weights", table.head_starts, normalised(matrices, table.name, " and ".join(names)))
+
+
+def _gains(checkpoint: Checkpoint, name: str, table: Matrix) -> np.ndarray:
+    tensor = checkpoint.tensor(name) if name in checkpoint.names else None
+    if not tensor or tensor.shape != (table.width,) or tensor.dtype not in FLOATS:
+        raise GramletError(f"--for-model needs {name}, a float for each of the columns of {table.name}")
+    return tensor.floats(0, table.width).ravel()

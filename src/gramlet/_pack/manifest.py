@@ -151,7 +151,8 @@ class TableEntry:
     @property
     def version(self) -> int:
         """The first that can hold this table."""
-        return 2 if self.slices > 1 or self.basis or self.exact else 1
+        was_quantised = any(tensor.dtype not in FLOAT_TYPES.split("|") for tensor in self.origin.tensors)
+        return 2 if self.slices > 1 or self.basis or self.exact or was_quantised else 1
 
     @property
     def slice_width(self) -> int:

@@ -50,7 +50,8 @@ def _bytes(size: Size, memory: str) -> int:
 
 def backbone_bytes(checkpoint: Checkpoint, matrices: Sequence[Matrix]) -> int:
     """All but the tables, as stored. Files that hold no table may be absent, if the index sums them up."""
-    files, tables = set(checkpoint.names.values()), sum(matrix.stored_bytes for matrix in matrices)
+    files = set(checkpoint.names.values()) - checkpoint.side_files
+    tables = sum(tensor.size for matrix in matrices for tensor in matrix.tensors if tensor.file in files)
     if not (absent := files - set(checkpoint.store.files)):
         return sum(map(checkpoint.store.size, files)) - tables
     if (index := f"model{INDEX_SUFFIX}") in checkpoint.store.files:

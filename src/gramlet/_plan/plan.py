@@ -13,19 +13,19 @@ from gramlet._arguments import Location
 from gramlet._codecs.catalogue import EFFORTS, Format
 from gramlet._codecs.program import Means
 from gramlet._compress.choice import Chooser
-from gramlet._compress.compress import source_tables
+from gramlet._compress.compress import open_source, source_tables
 from gramlet._compress.drafts import draft_table
-from gramlet._families.discovery import readers_of
 from gramlet._kernels import cpu
 from gramlet._metrics.request import ReaderRequest
 from gramlet._metrics.tying import TEXT_FLAGS, is_tied, is_token_table, tied_advice
+from gramlet._metrics.weights import has_readers
 from gramlet._pack.manifest import TableEntry
 from gramlet._plan.fit import Size, backbone_bytes, describe_machine, fit
 from gramlet._plan.ggml import ggml_types
 from gramlet._plan.premise import examine
 from gramlet._plan.recipe import Recipe
-from gramlet._sources.gguf.types import rounding_error
 from gramlet._sources.matrix import Matrix
+from gramlet._sources.rounding import rounding_error, worst_type
 from gramlet._sources.sampling import Sample, take_sample
 from gramlet._sources.tensors import Checkpoint
 from gramlet._text.texts import TextSource, open_texts
@@ -43,7 +43,7 @@ ROWS_PER_THREAD = 64  # at least, so that every lane of every thread is timed at
 
 
 def plan(
-    source: Location,
+    source: Location | Any,
     *,
     for_model: bool = False,
     text: TextSource | None = None,
@@ -67,7 +67,7 @@ def plan(
     machine = describe_machine(gpus, gpu_memory, host_memory)
     request = ReaderRequest(for_model, open_texts(text, text_field), exact_rows)
     threads, isa = cpu.thread_count(threads), cpu.isa()
-    checkpoint = Checkpoint(source, revision)
+    checkpoint = open_source(source, tensor, revision)
     matrices = source_tables(checkpoint, tensor)
     backbone = backbone_bytes(checkpoint, matrices) if machine else 0  # may refuse, so before the sampling
     wanted = FORMATS + READER_FORMATS * bool(request.flags())
@@ -77,14 +77,15 @@ def plan(
         chooser = Chooser(matrix, sample, reader, threads)
         means = chooser.means
         premise = examine(sample.rows, (means or Means.zero(matrix.width)).of(sample.ids))
+        dtype = worst_type(piece.tensor.dtype for piece in matrix.pieces)
         tables.append(
             {
                 "name": matrix.name,
                 "family": matrix.family,
                 "rows": matrix.rows,
                 "width": matrix.width,
-                "source_dtype": matrix.pieces[0].tensor.dtype,
-                "source_error": rounding_error(matrix.pieces[0].tensor.dtype),
+                "source_dtype": dtype,
+                "source_error": rounding_error(dtype),
                 "source_bytes": matrix.stored_bytes,
                 "means": len(means.starts) if means else 0,
                 "zero_rows": float(1 - sample.rows.any(axis=1).mean()),
@@ -183,7 +184,7 @@ def _advice(
     if tied := [tied_advice(checkpoint, m, revision=revision) for m in matrices if is_tied(checkpoint, m)]:
         return [*tied, "The row error ranks its formats wrongly: plan with --text shows the reader's."]
     flags: Sequence[str] = ()
-    if all(set(readers_of(checkpoint, m) or [""]) <= checkpoint.names.keys() for m in matrices):
+    if all(has_readers(checkpoint, m) for m in matrices):
         flags = ["--for-model"]
     elif all(is_token_table(checkpoint, m) for m in matrices) and not checkpoint.gguf:
         flags = TEXT_FLAGS

@@ -9,6 +9,7 @@ from gramlet._families.discovery import GGUF_FAMILIES, family_of
 from gramlet._sources.config import DECODER_TYPE
 from gramlet._sources.gguf.splits import ATTACHED_MODEL, TABLE
 from gramlet._sources.matrix import Matrix
+from gramlet._sources.memory import MemoryCheckpoint
 from gramlet._sources.tensors import Checkpoint
 
 BITS_READ = 1.5
@@ -33,8 +34,10 @@ class Recipe:
         self._tensors = [word for name in tensors for word in ("--tensor", name)]
         family = family_of(matrices[0].name)
         is_release = checkpoint.config and checkpoint.config.get("model_type") != DECODER_TYPE
-        self.engines = family.engines if family and is_release and not tensors else None
+        is_for_mlx = "quantization" in checkpoint.config  # no engine reads such a backbone
+        self.engines = family.engines if family and is_release and not tensors and not is_for_mlx else None
         self.note = None
+        self._name_in_memory = matrices[0].name if isinstance(checkpoint, MemoryCheckpoint) else None
         self._is_gguf = checkpoint.gguf is not None
         self._in_llama_cpp = (
             not tensors
@@ -68,11 +71,15 @@ class Recipe:
         size = shlex.split(row["flags"].replace(" --effort default", ""))
         if self._is_gguf and self._in_llama_cpp:  # which keeps its table in host memory
             return self.llama_cpp(*size) if placement != "cuda" else []
+        where = json.dumps(placement) + ', deeper="pinned"' * is_ladder
+        if self._name_in_memory:
+            name = json.dumps(self._name_in_memory)
+            rate = f"{'ladder' if is_ladder else 'bits'}={row['bits']}"
+            return [f'gramlet.compress(matrix, "pack", {rate}, tensor={name})[{name}].to({where})']
         steps: list[tuple[str, ...]] = [
             ("gramlet", "compress", self._source, "pack", *size, *self._tensors, *self._revision)
         ]
         if not self.engines:
-            where = json.dumps(placement) + ', deeper="pinned"' * is_ladder
             return [shlex.join(steps[0]), f'# then, in Python: gramlet.open("pack")[name].to({where})']
 
         steps.append(("gramlet", "attach", self._source, "pack", "attached", *self._revision))

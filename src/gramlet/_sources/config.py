@@ -9,6 +9,7 @@ Config = Mapping[str, Any]
 
 DECODER_TYPE = "gramlet"  # the model_type of what `gramlet train` writes
 XGRAM_ADAPTER, ENGRAM_ADAPTER = "gramlet-xgram", "gramlet-engram"  # of a memory without its base model
+MAX_INTEGER = 2**64 - 1  # a seed may have 64 bits
 
 
 def setting(config: Config, key: str, default: Any = None) -> Any:
@@ -20,7 +21,8 @@ def setting(config: Config, key: str, default: Any = None) -> Any:
 
 
 def integer(config: Config, key: str, default: int | None = None, least: int = 1) -> int:
-    return whole_number(setting(config, key, default), f"{key} in config.json", least)
+    value = whole_number(setting(config, key, default), f"{key} in config.json", least)
+    return whole_number(value, f"{key} in config.json", least, MAX_INTEGER)
 
 
 def integers(config: Config, key: str) -> list[int]:

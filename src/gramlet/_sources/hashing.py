@@ -1,8 +1,10 @@
-"""Constants of the multiply-XOR hash that DeepSeek and Qwen share."""
+"""Constants of the multiply-XOR hash that DeepSeek, Hunyuan and Qwen share."""
 
 import itertools
 import math
 from dataclasses import dataclass
+
+import numpy as np
 
 from gramlet._errors import GramletError
 
@@ -24,7 +26,12 @@ class LayerHash:
 
 def multiplier_bound(vocabulary: int) -> int:
     """Multipliers are 2u + 1 with u below this bound, so that no product leaves int64."""
-    return (2**63 - 1) // vocabulary // 2
+    return max(1, (2**63 - 1) // vocabulary // 2)
+
+
+def drawn_multipliers(seed: int, vocabulary: int, order: int) -> tuple[int, ...]:
+    draws = np.random.default_rng(seed).integers(0, multiplier_bound(vocabulary), order, dtype=np.int64)
+    return tuple(2 * int(draw) + 1 for draw in draws)
 
 
 def prime_head_sizes(base: int, heads: int, position: int) -> tuple[int, ...]:

@@ -1,15 +1,17 @@
 """A source table: one or more stacked tensors, read as float32 rows."""
 
 import itertools
-from dataclasses import dataclass
-from functools import cache, cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from gramlet._errors import GramletError
 from gramlet._sources.hashing import LayerHash
-from gramlet._sources.scales import SCALE_SUFFIXES, Block, Scale, read_scale
-from gramlet._sources.tensors import FLOATS, FP8, READABLE, Checkpoint, Tensor
+from gramlet._sources.leaves import Leaves
+from gramlet._sources.quantised import read_quantised
+from gramlet._sources.scales import Block, Scale, read_scale
+from gramlet._sources.tensors import FLOATS, FP8, READABLE, Checkpoint, Tensor, UnreadableError
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,9 @@ class Piece:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         with np.errstate(over="ignore", invalid="ignore"):  # reported below, with the row
-            stored = self.tensor.read(start, stop)
-            if self.tensor.dtype in FP8:
-                rows = _fp8_values(self.tensor.dtype)[stored.view(np.uint8)]
-            else:
-                rows = stored.astype(np.float32, copy=self.scale is not None)
+            rows = self.tensor.floats(start, stop)
             if self.scale:
-                self.scale.apply(rows, start)
+                self.scale.apply(rows := np.require(rows, requirements="W"), start)
         if not np.isfinite(rows).all():
             row, column = np.argwhere(~np.isfinite(rows))[0]
             raise GramletError(
@@ -43,38 +41,44 @@ class Piece:
             )
         return rows
 
-
-@cache
-def _fp8_values(dtype: str) -> np.ndarray:
-    """Indexing these 256 values is several times faster than casting."""
-    return np.arange(256, dtype=np.uint8).view(FP8[dtype]).astype(np.float32)
+    def first(self, rows: int) -> "Piece":
+        """Without the padding that follows so many rows."""
+        tensor = replace(self.tensor, shape=(rows, self.tensor.shape[1]))
+        return replace(self, tensor=tensor, scale=self.scale and self.scale.of_first(rows))
 
 
 def read_piece(
-    checkpoint: Checkpoint, name: str, *, block: Block | None = None, shared_scale: str | None = None
+    checkpoint: Checkpoint,
+    name: str,
+    *,
+    width: int | None = None,
+    block: Block | None = None,
+    table: str | None = None,
 ) -> Piece:
-    """A matrix and, for FP8, its scale: one named after it, or the `shared_scale`."""
-    tensor = checkpoint.tensor(name)
+    """The matrix that a model knows as `name`, with all that it takes to decode it.
+
+    `width` is the model's, which packed codes do not show. `block` is what an FP8 scale must cover.
+    `table` is the module of the family's table that this is, or is a shard of. Its scales serve all shards.
+    """
+    leaves = Leaves(checkpoint, name, table)
+    tensor = leaves.values()
     if len(tensor.shape) != 2:
-        raise GramletError(f"{tensor} is not a matrix")
-    if tensor.dtype not in (readable := READABLE if checkpoint.gguf else FLOATS | FP8):
-        raise GramletError(f"{tensor} cannot be read: the types are {', '.join(readable)}")
-    wanted = [f"{name.removesuffix('weight')}{suffix}" for suffix in SCALE_SUFFIXES]
-    if name.rpartition(".")[2] != "weight":
-        wanted = [f"{name}_scale", f"{name}_scale_inv", f"{name}.scale"]
-    if shared_scale and shared_scale not in wanted:
-        wanted.append(shared_scale)
-    found = [scale for scale in wanted if scale in checkpoint.names]
+        raise UnreadableError(f"{tensor} is not a matrix")
     if checkpoint.gguf:  # llama.cpp applies a scale if there is one, whatever the tensor's type
-        return Piece(tensor, read_scale(tensor, checkpoint.tensor(found[0]), {}, None) if found else None)
-    if tensor.dtype in FLOATS:
-        for scale in map(checkpoint.tensor, found):
-            if read_scale(tensor, scale, checkpoint.config, block).single != 1:
-                raise GramletError(f"{tensor} is not FP8, so {scale.name} may or may not be applied already")
-        return Piece(tensor, None)
-    if len(found) != 1:
-        raise GramletError(f"{tensor} needs exactly one scale of {', '.join(wanted)}, and has {len(found)}")
-    return Piece(tensor, read_scale(tensor, checkpoint.tensor(found[0]), checkpoint.config, block))
+        if tensor.dtype not in READABLE:
+            raise UnreadableError(f"{tensor} cannot be read: the types are {', '.join(READABLE)}")
+        return Piece(tensor, next((read_scale(tensor, scale, {}, None) for scale in leaves.scales()), None))
+    if tensor.dtype not in FLOATS | FP8:
+        return Piece(read_quantised(tensor, leaves, width, block), None)
+    scales = [leaves.scale(tensor)] if tensor.dtype in FP8 else leaves.scales()
+    if table:  # other modules may have parameters of their own, such as a norm's
+        leaves.refuse_unknown(tensor)
+    if tensor.dtype in FP8:
+        return Piece(tensor, read_scale(tensor, scales[0], checkpoint.config, block))
+    for scale in scales:
+        if read_scale(tensor, scale, checkpoint.config, block).single != 1:
+            raise GramletError(f"{tensor} is not FP8, so {scale.name} may or may not be applied already")
+    return Piece(tensor, None)
 
 
 @dataclass(frozen=True)
@@ -110,8 +114,9 @@ class Matrix:
     @property
     def tensors(self) -> list[Tensor]:
         """All that the table is stored in, scales included."""
-        scales = {piece.scale.tensor.name: piece.scale.tensor for piece in self.pieces if piece.scale}
-        return [piece.tensor for piece in self.pieces] + list(scales.values())
+        parts = [part for piece in self.pieces for part in piece.tensor.parts]
+        parts += [piece.scale.tensor for piece in self.pieces if piece.scale]
+        return list({part.name: part for part in parts}.values())
 
     @property
     def stored_bytes(self) -> int:

@@ -1,16 +1,17 @@
-"""The scales of FP8 tensors: which values each one covers, and whether it can be used."""
+"""The scales of quantised tensors: which values each one covers, and whether it can be used."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gramlet._errors import GramletError
 from gramlet._sources.config import Config, setting
-from gramlet._sources.tensors import FLOATS, Tensor
+from gramlet._sources.tensors import FLOATS, Tensor, UnreadableError
 
 # All of these multiply, the "inverse" included: it inverts the scale that was used to quantise.
-SCALE_SUFFIXES = ("scale", "weight_scale", "weight_scale_inv")
+SCALE_SUFFIXES = ("scale", "weight_scale", "weight_scale_inv", "scales")
+MX_BLOCK = (1, 32)  # of the microscaling formats, whose scales are powers of two
 
 Block = tuple[int, int]  # rows and columns that share one scale
 
@@ -20,39 +21,59 @@ class Scale:
     tensor: Tensor
     block: Block
     single: float | None = None  # the value, where one serves the whole tensor
+    operation: np.ufunc = np.multiply  # a bias is added, and a zero point subtracted
+    signed: bool = False  # whether it may be negative
 
     def apply(self, rows: np.ndarray, start: int) -> None:
-        """Multiply float32 `rows`, which begin at row `start` of their tensor, in place."""
+        """To float32 `rows`, which begin at row `start` of their tensor, in place."""
         if self.single is not None:
-            rows *= np.float32(self.single)
+            self.operation(rows, np.float32(self.single), out=rows)
             return
         height, span = self.block
         covering = np.arange(start, start + len(rows)) // height
-        scales = self.tensor.read(int(covering[0]), int(covering[-1]) + 1).astype(np.float32)
-        scales = scales[covering - covering[0]]
-        if (bad := np.argwhere(~(np.isfinite(scales) & (scales >= 0)))).size:
-            value, row = scales[tuple(bad[0])], start + bad[0][0]
-            raise GramletError(f"{self.tensor.name} has the unusable scale {value} for row {row}")
-        for index, column in enumerate(range(0, rows.shape[1], span)):
-            rows[:, column : column + span] *= scales[:, index, None]
+        scales = self.tensor.floats(int(covering[0]), int(covering[-1]) + 1)[covering - covering[0]]
+        if not (usable := np.isfinite(scales) & (self.signed or scales >= 0)).all():
+            row, column = np.argwhere(~usable)[0]
+            raise GramletError(
+                f"{self.tensor.name} has the unusable scale {scales[row, column]} for row {start + row}"
+            )
+        self.operation(rows, scales.repeat(min(span, rows.shape[1]), axis=1)[:, : rows.shape[1]], out=rows)
+
+    def of_first(self, rows: int) -> "Scale":
+        """For a tensor that is cut after so many rows."""
+        if self.single is not None:
+            return self
+        shape = (-(-rows // self.block[0]), *self.tensor.shape[1:])
+        return replace(self, tensor=replace(self.tensor, shape=shape))
 
 
 def read_scale(weight: Tensor, scale: Tensor, config: Config, block: Block | None) -> Scale:
-    """Check `scale` against `weight`. A family that fixes the `block` accepts no other."""
-    if scale.dtype not in FLOATS and scale.dtype != "F8_E8M0":
-        raise GramletError(f"{scale} is an unusable scale: it should be a float or F8_E8M0")
+    """Check `scale` against `weight`. A family that fixes the `block` accepts no other within the tensor."""
     rows, width = weight.shape
-    if block is None and math.prod(scale.shape) == 1:
-        value = float(scale.read(0, 1).astype(np.float32).item())
-        if not 0 < value < math.inf:
-            raise GramletError(f"{scale.name} is {value}, an unusable scale")
-        return Scale(scale, (max(rows, 1), width), value)
+    if scale.dtype == "U8" and scale.shape == (rows, width / MX_BLOCK[1]):  # E8M0 is newer than some writers
+        return Scale(replace(scale, dtype="F8_E8M0"), MX_BLOCK)
+    if scale.dtype not in FLOATS and scale.dtype != "F8_E8M0":
+        raise UnreadableError(f"{scale} is an unusable scale: it should be a float or F8_E8M0")
+    if math.prod(scale.shape) == 1:
+        return single_scale(weight, scale)
     grid = (*scale.shape, 1) if len(scale.shape) == 1 else scale.shape
-    for height, span in [block] if block else _plausible_blocks(weight, grid, config):
-        if grid == (-(-rows // height), -(-width // span)):
+    for height, span in [block, (1, width)] if block else _plausible_blocks(weight, grid, config):
+        if span and grid == (-(-rows // height), -(-width // span)):
             return Scale(scale, (height, span))
-    wanted = f"one per {block[1]} values of a row" if block else "one per tensor, row, or block of known size"
-    raise GramletError(f"{scale} is an unusable scale for {weight}: there should be {wanted}")
+    wanted = (
+        f"one per {block[1]} values of a row, or per row"
+        if block
+        else "one per tensor, row, or block of known size"
+    )
+    raise UnreadableError(f"{scale} is an unusable scale for {weight}: there should be {wanted}")
+
+
+def single_scale(weight: Tensor, scale: Tensor) -> Scale:
+    if math.prod(scale.shape) != 1 or (scale.dtype not in FLOATS and scale.dtype != "F8_E8M0"):
+        raise UnreadableError(f"{scale} is an unusable scale for {weight}: it should be one float")
+    if not 0 < (value := float(scale.floats(0, 1).item())) < math.inf:
+        raise UnreadableError(f"{scale.name} is {value}, an unusable scale")
+    return Scale(scale, (max(weight.shape[0], 1), weight.shape[1]), value)
 
 
 def _plausible_blocks(weight: Tensor, grid: tuple[int, ...], config: Config) -> list[Block]:

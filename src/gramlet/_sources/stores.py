@@ -50,6 +50,12 @@ class LocalStore:
         self.files = sorted(entry.name for entry in self.folder.iterdir()) if has_company else [path.name]
         self._first_seen: dict[str, os.stat_result] = {}
 
+    def include(self, files: Iterable[str]) -> None:
+        """List those of `files` that lie in sub-folders too, as the Hub does."""
+        below = (file for file in files if not {"", ".."} & set(file.split("/")))
+        found = (file for file in below if os.path.isfile(self.folder / file))  # noqa: PTH113 (any name will do)
+        self.files = sorted({*self.files, *found})
+
     def size(self, file: str) -> int:
         return (self.folder / file).stat().st_size
 

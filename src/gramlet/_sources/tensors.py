@@ -3,9 +3,11 @@
 import io
 import math
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cached_property
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from pathlib import PurePosixPath
 from tokenize import TokenError
 from typing import Any
@@ -19,11 +21,14 @@ from gramlet._sources.config import Config
 from gramlet._sources.gguf import splits
 from gramlet._sources.gguf.header import Header
 from gramlet._sources.gguf.types import BLOCK_TYPES, decode
-from gramlet._sources.stores import Store, open_store
+from gramlet._sources.index import locate
+from gramlet._sources.stores import LocalStore, Store, open_store
+from gramlet._threads import map_ahead
 
 INDEX_SUFFIX = ".safetensors.index.json"
 MAX_JSON_BYTES = 100_000_000  # the safetensors format's own limit for a header
 NPY_HEADER_BYTES = 2**16
+HEADER_READERS = 16  # on the Hub, each header takes a few round trips
 
 FLOATS: dict[str, np.dtype[Any]] = {
     "F64": np.dtype("<f8"),
@@ -35,8 +40,23 @@ FP8: dict[str, np.dtype[Any]] = {
     "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
     "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
 }
-DTYPES = FLOATS | FP8 | {"F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu), "I64": np.dtype("<i8")}
-READABLE = (*FLOATS, *FP8, *BLOCK_TYPES)  # as a table's rows
+INTEGERS: dict[str, np.dtype[Any]] = {
+    "I64": np.dtype("<i8"),
+    "I32": np.dtype("<i4"),
+    "U32": np.dtype("<u4"),
+    "I8": np.dtype("i1"),
+    "U8": np.dtype("u1"),
+}
+DTYPES = FLOATS | FP8 | INTEGERS | {"F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu)}
+READABLE = (*FLOATS, *FP8, *BLOCK_TYPES)  # as a table's rows, from one tensor
+
+
+class UnreadableError(GramletError):
+    """Rows that are absent, or in a format that gramlet does not know. All else about them may be sound."""
+
+
+class DamagedError(GramletError):
+    """A file that is not what its name says, as opposed to one that could not be fetched."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +70,12 @@ class Tensor:
     size: int  # bytes
     column_major: bool = False
     big_endian: bool = False
+    metadata: Mapping[str, Any] = field(default_factory=dict, compare=False)  # of its file
+
+    @property
+    def parts(self) -> list["Tensor"]:
+        """The stored tensors that its values come from."""
+        return [self]
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Entries start..stop of the first axis, as [stop - start, the other axes flattened]."""
@@ -68,17 +94,32 @@ class Tensor:
             return np.stack([values(j * self.shape[0] + start, stop - start) for j in range(width)], axis=1)
         return values(start * width, (stop - start) * width).reshape(stop - start, width)
 
+    def floats(self, start: int, stop: int) -> np.ndarray:
+        """Likewise as float32, which may be read-only."""
+        stored = self.read(start, stop)
+        if stored.dtype in FP8.values():
+            return _fp8_values(self.dtype)[stored.view(np.uint8)]
+        return stored.astype(np.float32, copy=False)
+
     def integers(self) -> list[int]:
-        if self.dtype != "I64" or len(self.shape) != 1:
-            raise GramletError(f"{self} should be a vector of I64")
+        if self.dtype not in ("I64", "I32") or len(self.shape) != 1:
+            raise GramletError(f"{self} should be a vector of I64 or I32")
         return self.read(0, self.shape[0]).ravel().tolist()
 
     def __str__(self) -> str:
         return f"{self.name} ({self.dtype} {list(self.shape)})"
 
 
+@cache
+def _fp8_values(dtype: str) -> np.ndarray:
+    """Indexing these 256 values is several times faster than casting."""
+    return np.arange(256, dtype=np.uint8).view(FP8[dtype]).astype(np.float32)
+
+
 class Checkpoint:
     """A folder, a lone .safetensors, .npy or .gguf file, or a Hub repository or a GGUF in one."""
+
+    side_files: frozenset[str] = frozenset()  # of weights that its index leaves out; `names` has them too
 
     def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
         place, gguf_file = splits.named_file(source)
@@ -97,15 +138,33 @@ class Checkpoint:
     def config(self) -> Config:
         return self.read_json("config.json") if "config.json" in self.store.files and not self.gguf else {}
 
+    @cached_property
+    def modules(self) -> dict[str, list[str]]:
+        """The tensors of each module, without those of the modules within it."""
+        modules: dict[str, list[str]] = {}
+        for name in self.names:
+            modules.setdefault(name.rpartition(".")[0], []).append(name)
+        return modules
+
+    @cached_property
+    def search(self) -> Callable[[str], list[re.Match[str]]]:
+        """For a pattern in its tensors' names. Remembered, since a model with experts has 100,000."""
+        names = self.names
+        return cache(lambda pattern: list(filter(None, map(re.compile(pattern).search, names))))
+
     @property
     def gguf(self) -> Header | None:
         """Of a GGUF's first file, which has the model's keys."""
         return next(iter(self.splits.values()), None)
 
+    def holds(self, name: str) -> bool:
+        """Whether the tensor's file is at hand."""
+        return self.names.get(name) in self._headers
+
     def tensor(self, name: str) -> Tensor:
         file = self.names[name]
-        if file not in self.store.files:
-            raise GramletError(f"{self} lacks the shard {file}, which holds {name}")
+        if file not in self._headers and file not in self.store.files:
+            raise UnreadableError(f"{self} lacks the shard {file}, which holds {name}")
         if name not in self.header(file):
             raise GramletError(f"the index of {self} puts {name} in {file}, which does not hold it")
         return self.header(file)[name]
@@ -117,24 +176,54 @@ class Checkpoint:
         return self._headers[file]
 
     def read_json(self, file: str) -> dict[str, Any]:
-        return _read_json_object(self.store, file, 0, self.store.size(file))
+        return _read_json_object(self.store, file, 0, _size(self.store, file))
 
     def _locate_tensors(self) -> dict[str, str]:
         files = [file for file in self.store.files if "/" not in file and not file.startswith(".")]
-        indexes = [file for file in files if file.endswith(INDEX_SUFFIX)]
-        if indexes:
-            index = f"model{INDEX_SUFFIX}" if f"model{INDEX_SUFFIX}" in indexes else indexes[0]
-            weight_map = self.read_json(index).get("weight_map")
-            if not isinstance(weight_map, dict) or not all(type(f) is str for f in weight_map.values()):
-                raise GramletError(f"{index} of {self} has no weight_map from tensors to files")
-            return weight_map
+        index, doubts = self._read_index([file for file in files if file.endswith(INDEX_SUFFIX)])
         weights = [file for file in files if file.lower().endswith(".safetensors")]
         weights = weights or [file for file in files if file.lower().endswith(".npy")]
-        if weights:
-            return self._tensors_in(weights)
-        if model := splits.only_model(self.store.files, self):
+        if not weights and (model := splits.only_model(self.store.files, self)):
             return self._locate_in_gguf(model)
-        raise GramletError(f"{self} holds no .safetensors, .npy or .gguf file; other formats are not read")
+        if not weights and not index:
+            raise GramletError(
+                f"{self} holds no .safetensors, .npy or .gguf file; other formats are not read"
+            )
+        listed = set(index.values())
+        if isinstance(self.store, LocalStore):
+            self.store.include(listed)
+        weights += sorted(listed.intersection(self.store.files).difference(weights))
+
+        def header(file: str) -> dict[str, Tensor] | None:
+            """A damaged file that the index lists matters only once one of its tensors is asked for."""
+            try:
+                return self.header(file)
+            except DamagedError as error:
+                if not index:
+                    raise
+                if file not in listed:
+                    doubts.append(f"{error}, and the index does not list it")
+                return None
+
+        read = zip(weights, map_ahead(header, weights, HEADER_READERS, len(weights)), strict=True)
+        names, self.side_files, more = locate({file: held for file, held in read if held is not None}, index)
+        for first, *others in filter(None, (*([doubt] for doubt in sorted(doubts)), *more)):
+            count = f" ({len(others):,} more like it)" if others else ""
+            warnings.warn(f"going by the headers of {self}: {first}{count}", stacklevel=2)
+        return names
+
+    def _read_index(self, indexes: list[str]) -> tuple[dict[str, str], list[str]]:
+        """The file of each tensor, or else what is wrong with the index."""
+        if not indexes:
+            return {}, []
+        file = f"model{INDEX_SUFFIX}" if f"model{INDEX_SUFFIX}" in indexes else indexes[0]
+        try:
+            weight_map = self.read_json(file).get("weight_map")
+        except DamagedError as error:
+            return {}, [str(error)]
+        if not isinstance(weight_map, dict) or not all(type(f) is str for f in weight_map.values()):
+            return {}, [f"{file} has no weight_map from tensors to files"]
+        return weight_map, []
 
     def _locate_in_gguf(self, file: str) -> dict[str, str]:
         self.splits = splits.read_splits(self.store, file)
@@ -145,30 +234,27 @@ class Checkpoint:
                 )
                 for entry in (split.entries if split else ())
             }
-        return self._tensors_in(self.splits)
-
-    def _tensors_in(self, files: Iterable[str]) -> dict[str, str]:
-        names: dict[str, str] = {}
-        for file in files:
-            for name in self.header(file):
-                if names.setdefault(name, file) != file:
-                    raise GramletError(f"{name} is in both {names[name]} and {file}, and no index chooses")
-        return names
+        return locate(self._headers, {}).names
 
 
 def _read_json_object(store: Store, file: str, offset: int, length: int) -> dict[str, Any]:
     if length > MAX_JSON_BYTES:
-        raise GramletError(f"{file} has {length:,} bytes of JSON; the limit is {MAX_JSON_BYTES:,}")
-    return json_object(store.read(file, offset, length), f"the header of {file}" if offset else file)
+        raise DamagedError(f"{file} has {length:,} bytes of JSON; the limit is {MAX_JSON_BYTES:,}")
+    text = store.read(file, offset, length)
+    try:
+        return json_object(text, f"the header of {file}" if offset else file)
+    except GramletError as error:
+        raise DamagedError(str(error)) from error
 
 
 def read_safetensors_header(store: Store, file: str) -> dict[str, Tensor]:
+    _require_size(store, file, 8)
     length = int.from_bytes(store.read(file, 0, 8), "little")
     if length > MAX_JSON_BYTES:
-        raise GramletError(f"{file} is not a safetensors file (a Git LFS pointer, or a failed download?)")
+        raise DamagedError(f"{file} is not a safetensors file (a Git LFS pointer, or a failed download?)")
     _require_size(store, file, 8 + length)
     entries = _read_json_object(store, file, 8, length)
-    entries.pop("__metadata__", None)
+    metadata = found if isinstance(found := entries.pop("__metadata__", None), dict) else {}
     tensors = {}
     for name, entry in entries.items():
         match entry:
@@ -177,17 +263,18 @@ def read_safetensors_header(store: Store, file: str) -> dict[str, Tensor]:
                 and all(type(extent) is int and extent >= 0 for extent in shape)
                 and (dtype not in DTYPES or math.prod(shape) * DTYPES[dtype].itemsize == end - begin)
             ):
+                offset, size = 8 + length + begin, end - begin
                 tensors[name] = Tensor(
-                    store, file, name, dtype, tuple(shape), 8 + length + begin, end - begin
+                    store, file, name, dtype, tuple(shape), offset, size, metadata=metadata
                 )
             case _:
-                raise GramletError(f"the header of {file} is damaged at {name}")
+                raise DamagedError(f"the header of {file} is damaged at {name}")
     _require_size(store, file, max((t.offset + t.size for t in tensors.values()), default=0))
     return tensors
 
 
 def _read_npy_header(store: Store, file: str) -> dict[str, Tensor]:
-    stream = io.BytesIO(store.read(file, 0, min(store.size(file), NPY_HEADER_BYTES)))
+    stream = io.BytesIO(store.read(file, 0, min(_size(store, file), NPY_HEADER_BYTES)))
     try:
         major, _ = np.lib.format.read_magic(stream)
         read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
@@ -201,6 +288,13 @@ def _read_npy_header(store: Store, file: str) -> dict[str, Tensor]:
     return {name: Tensor(store, file, name, kind, shape, stream.tell(), size, column_major, ">" in dtype.str)}
 
 
+def _size(store: Store, file: str) -> int:
+    try:
+        return store.size(file)
+    except FileNotFoundError as error:
+        raise DamagedError(f"{file} is a link to a file that is gone") from error
+
+
 def _require_size(store: Store, file: str, needed: int) -> None:
-    if store.size(file) < needed:
-        raise GramletError(f"{file} is truncated: it has {store.size(file):,} bytes of {needed:,}")
+    if (size := _size(store, file)) < needed:
+        raise DamagedError(f"{file} is truncated: it has {size:,} bytes of {needed:,}")

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from gramlet._sources.config import setting
 from gramlet._sources.matrix import Matrix, Piece, read_piece
 from gramlet._sources.tensors import Checkpoint, Tensor
 
-TABLE = re.compile(r"(xgram\.layers\.\d+\.\w+\.\d+)\.table\.weight")
+VIEW = r"(xgram\.layers\.\d+\.\w+\.\d+)"
+TABLE = re.compile(rf"{VIEW}\.table\.weight")
 COUNTS, BUCKET_SIZES = "xgram.token_counts", "xgram.bucket_sizes"
 
 
@@ -42,6 +44,7 @@ class FoldedPiece(Piece):
         return np.add.reduceat(weighted, np.flatnonzero(np.diff(owners, prepend=-1)))
 
 
+@lru_cache(maxsize=1)  # a checkpoint's tables share it
 def read_routing(checkpoint: Checkpoint) -> Routing:
     if missing := [name for name in (COUNTS, BUCKET_SIZES) if name not in checkpoint.names]:
         raise GramletError(f"{checkpoint} lacks {missing[0]}, which says how X-GRAM's rows are laid out")
@@ -49,25 +52,16 @@ def read_routing(checkpoint: Checkpoint) -> Routing:
     return Routing(parse_config(setting(checkpoint.config, "xgram")), counts, sizes)
 
 
-def find_tables(checkpoint: Checkpoint) -> list[Matrix]:
-    views = {name: match[1] for name in checkpoint.names if (match := TABLE.fullmatch(name))}
-    if not views:
-        return []
-    routing, tables = read_routing(checkpoint), []
-    for name, view in views.items():
-        piece, gates = read_piece(checkpoint, name), None
-        if piece.rows != routing.rows:
-            raise GramletError(f"{name} has {piece.rows:,} rows, but config.json gives {routing.rows:,}")
-        if routing.config.hashing:
-            gates = (
-                checkpoint.tensor(f"{view}.row_gates") if f"{view}.row_gates" in checkpoint.names else None
-            )
-            if gates is None or gates.shape != (piece.rows,):
-                raise GramletError(f"{checkpoint} lacks {view}.row_gates, with a gate for each row of {name}")
-        tables.append(
-            Matrix(name, (FoldedPiece(piece.tensor, piece.scale, gates, routing.folds),), FAMILY.name)
-        )
-    return tables
+def read(checkpoint: Checkpoint, table: re.Match[str]) -> Matrix:
+    name, routing = table[0], read_routing(checkpoint)
+    piece, gates, gates_name = read_piece(checkpoint, name), None, f"{table[1]}.row_gates"
+    if piece.rows != routing.rows:
+        raise GramletError(f"{name} has {piece.rows:,} rows, but config.json gives {routing.rows:,}")
+    if routing.config.hashing:
+        gates = checkpoint.tensor(gates_name) if gates_name in checkpoint.names else None
+        if gates is None or gates.shape != (piece.rows,):
+            raise GramletError(f"{checkpoint} lacks {gates_name}, with a gate for each row of {name}")
+    return Matrix(name, (FoldedPiece(piece.tensor, piece.scale, gates, routing.folds),), FAMILY.name)
 
 
 def describe(checkpoint: Checkpoint, table: re.Match[str], width: int) -> Described:
@@ -75,4 +69,4 @@ def describe(checkpoint: Checkpoint, table: re.Match[str], width: int) -> Descri
     return Described(len(read_routing(checkpoint).folds.rows), width)
 
 
-FAMILY: Family = Family("xgram", TABLE, find_tables, describe)
+FAMILY: Family = Family("xgram", TABLE, {rf"^{VIEW}\.": r"\1.table.weight"}, read, describe)

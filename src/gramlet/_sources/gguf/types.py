@@ -64,11 +64,6 @@ WRITABLE = ("MXFP4", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "BF16", "F16", "F32
 POINTS = {"Q1_0": np.array([-1, 1], np.float32), "Q2_0": np.array([-1, 0, 1, 2], np.float32)}
 
 
-def rounding_error(dtype: str) -> float:
-    """What a source of this type has lost against its original. A release in FP8 is itself the original."""
-    return BLOCK_TYPES[dtype].error or 0.0 if dtype in BLOCK_TYPES else 0.0
-
-
 def decode(blocks: np.ndarray, dtype: str) -> np.ndarray:
     """uint8 [rows, row bytes] to float32 [rows, width]."""
     import gguf

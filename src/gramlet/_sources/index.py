@@ -1,0 +1,101 @@
+"""Which file holds each tensor. The files' headers are the truth, and a checkpoint's index is a hint.
+
+The index does three things: it names files that are absent, it chooses between two copies of a tensor, and
+it tells the model's files from those that only lie beside it.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from gramlet._errors import GramletError
+
+NUMBERED = re.compile(r"(.*)-\d+-of-(\d{1,9})\.safetensors")
+UNSHARDED = "model.safetensors"
+
+Headers = Mapping[str, Collection[str]]  # the tensors of each file that could be read
+
+
+class Located(NamedTuple):
+    names: dict[str, str]  # tensor -> file, which may be absent
+    side_files: frozenset[str]  # that loaders pass over, such as a table's own file or a draft model
+    doubts: list[list[str]]  # where the index and the files disagree, kind by kind
+
+
+def locate(headers: Headers, index: Mapping[str, str]) -> Located:
+    model = _model_files(headers, index)
+    names: dict[str, str] = {}
+    chosen = []
+    for name, file in _entries(headers, model):
+        if (other := names.setdefault(name, file)) != file:
+            if index.get(name) not in (other, file):
+                raise GramletError(f"{name} is in both {other} and {file}, and no index chooses")
+            names[name] = index[name]
+            chosen.append(f"{name} is in both {other} and {file}, and the index chooses {index[name]}")
+    moved = [
+        f"the index puts {name} in {index[name]}, and it is in {file}"
+        for name, file in names.items()
+        if index.get(name, file) != file
+    ]
+    omitted = [
+        f"the index omits {name}, which is in {file}"
+        for name, file in names.items()
+        if index and name not in index
+    ]
+
+    # A file that repeats any tensor is of another save. To take its other tensors would mix two models.
+    others = [file for file in headers if file not in model]
+    copies = Counter(name for name, _ in _entries(headers, headers))
+    side_files = [file for file in others if all(copies[name] == 1 for name in headers[file])]
+    unread = [
+        f"{file} is not in the index and repeats tensors of other files, so it is not read"
+        for file in others
+        if file not in side_files
+    ]
+    names |= _entries(headers, side_files)
+
+    of_another_layout = headers.keys().isdisjoint(index.values()) and _is_whole_save(model)
+    lost = []
+    for name, file in index.items():
+        if name not in names and (file in headers or of_another_layout):
+            lost.append(f"the index lists {name}, which no file holds")
+        else:
+            names.setdefault(name, file)
+    in_order = {name: names[name] for name in (*index, *names) if name in names}
+    return Located(in_order, frozenset(side_files), [unread, chosen, moved, omitted, lost])
+
+
+def _entries(headers: Headers, files: Iterable[str]) -> list[tuple[str, str]]:
+    return [(name, file) for file in files for name in headers[file]]
+
+
+def _model_files(headers: Headers, index: Mapping[str, str]) -> list[str]:
+    """Those that the index lists, their numbered siblings, and those that hold what it has lost."""
+    if not index:
+        return list(headers)
+    listed = set(index.values())
+    if listed.isdisjoint(headers):  # the checkpoint was saved anew, or only side files were fetched
+        saves = {_series(file) for file in headers if file == UNSHARDED or NUMBERED.fullmatch(file)}
+        series = {save for save in saves if save[0] == "model"}
+    else:
+        series = set(map(_series, listed))
+    found = {name for name, _ in _entries(headers, listed.intersection(headers))}
+    lost = index.keys() - found
+    return [
+        file
+        for file, held in headers.items()
+        if file in listed
+        or (found.isdisjoint(held) and (_series(file) in series or not lost.isdisjoint(held)))
+    ]
+
+
+def _series(file: str) -> tuple[str, int]:
+    """The stem that the files of one save share, and their count."""
+    match = NUMBERED.fullmatch(file)
+    return (match[1], int(match[2])) if match else (file.removesuffix(".safetensors"), 1)
+
+
+def _is_whole_save(files: Iterable[str]) -> bool:
+    counts = Counter(_series(file) for file in files if file == UNSHARDED or NUMBERED.fullmatch(file))
+    return any(count == needed for (_, needed), count in counts.items())

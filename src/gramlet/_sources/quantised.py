@@ -1,0 +1,222 @@
+"""Matrices that are stored as integers, or as codes packed into words.
+
+In every format a row is one little-endian string of codes. A code picks a point, and scales and biases then
+apply to groups of a row. The formats differ in their points, and in how their tensors are named and typed.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, NoReturn
+
+import ml_dtypes
+import numpy as np
+
+from gramlet._sources.config import setting
+from gramlet._sources.leaves import Leaves
+from gramlet._sources.rounding import integer_type
+from gramlet._sources.scales import Block, Scale, read_scale, single_scale
+from gramlet._sources.tensors import DTYPES, FLOATS, FP8, Tensor, UnreadableError
+
+E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
+E4M3 = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+INT8 = np.arange(256, dtype=np.uint8).view(np.int8).astype(np.float32)
+MLX_GROUPS = (32, 64, 128)
+UNKNOWN_WIDTH = "its codes are packed, and no config.json says how many values a row has"
+
+
+class Microscaled(NamedTuple):
+    name: str
+    points: np.ndarray
+    span: int  # values under one scale
+    scale_type: str
+    spellings: tuple[tuple[str, str], ...]  # the types under which its codes and scales are stored
+
+
+# By the bytes of codes under one scale.
+MICROSCALED: dict[float, Microscaled] = {
+    32: Microscaled("F8_E4M3", E4M3, 32, "F8_E8M0", (("U32", "U8"),)),
+    16: Microscaled("MXFP4", E2M1, 32, "F8_E8M0", (("U32", "U8"), ("U8", "U8"), ("U8", "F8_E8M0"))),
+    8: Microscaled("NVFP4", E2M1, 16, "F8_E4M3", (("U32", "U8"), ("U8", "F8_E4M3"))),
+}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class QuantisedTensor(Tensor):
+    """Has the name and shape that the model knows, and reads as float32, like one of ggml's block types."""
+
+    codes: Tensor
+    points: np.ndarray  # float32 [2 ** bits]
+    steps: tuple[Scale, ...] = ()  # applied in turn
+
+    @property
+    def parts(self) -> list[Tensor]:
+        return [self.codes, *(step.tensor for step in self.steps)]
+
+    @cached_property
+    def _points_of_byte(self) -> np.ndarray:
+        bits = len(self.points).bit_length() - 1
+        return self.points[np.arange(256)[:, None] >> np.arange(0, 8, bits) & len(self.points) - 1]
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        stored, bits = self.codes.read(start, stop).view(np.uint8), len(self.points).bit_length() - 1
+        if 8 % bits == 0:
+            values = self._points_of_byte.take(stored, axis=0)
+        else:  # eight codes fill `bits` bytes
+            stored = np.pad(stored, ((0, 0), (0, -stored.shape[1] % bits))).reshape(len(stored), -1, bits)
+            words = np.pad(stored, ((0, 0), (0, 0), (0, 8 - bits))).view("<i8")
+            values = self.points[words >> np.arange(0, 8 * bits, bits) & len(self.points) - 1]
+        rows = np.ascontiguousarray(values.reshape(len(values), -1)[:, : self.shape[1]])
+        for step in self.steps:
+            step.apply(rows, start)
+        return rows
+
+
+def read_quantised(codes: Tensor, leaves: Leaves, width: int | None, block: Block | None) -> Tensor:
+    """`width` is the model's, if it is known."""
+    if not codes.shape[1]:
+        _refuse(codes, "its rows are empty")
+    leaf = codes.name.rpartition(".")[2]
+    if codes.dtype == "U32":
+        tensor = _mlx(codes, leaves, width)
+    elif codes.dtype == "U8" and leaf == "embedding_quantized":
+        tensor = _symmetric(codes, leaves, width)
+    elif codes.dtype == "I32" and leaf == "weight_packed":
+        shape = next((tensor.integers() for tensor in leaves.take("weight_shape")), [])
+        tensor = _symmetric(codes, leaves, shape[-1] if shape else width)
+    elif codes.dtype == "U8":
+        tensor = _microscaled(codes, leaves, leaves.scale(codes))
+    elif codes.dtype == "I8":
+        tensor = _int8(codes, leaves, block)
+    else:
+        _refuse(codes, f"values are {', '.join(FLOATS | FP8)}, or quantised in I8, U8, U32 or a packed I32")
+    leaves.refuse_unknown(codes)
+    if width not in (None, tensor.shape[1]):
+        _refuse(
+            codes, f"as {tensor.dtype} its rows have {tensor.shape[1]} values, and the model's have {width}"
+        )
+    return tensor
+
+
+def _refuse(codes: Tensor, reason: str) -> NoReturn:
+    raise UnreadableError(f"{codes} cannot be read: {reason}")
+
+
+def _decoded(codes: Tensor, leaves: Leaves, dtype: str, width: int, points: np.ndarray) -> QuantisedTensor:
+    known_as = replace(codes, name=leaves.name, dtype=dtype, shape=(codes.shape[0], width))
+    return QuantisedTensor(**vars(known_as), codes=codes, points=points)
+
+
+def _row_bytes(codes: Tensor) -> int:
+    return codes.shape[1] * DTYPES[codes.dtype].itemsize
+
+
+def _groups(codes: Tensor, scale: Tensor) -> int:
+    """How many scales a row has."""
+    if not (len(scale.shape) == 2 and scale.shape[0] == codes.shape[0] and scale.shape[1]):
+        _refuse(codes, f"{scale} should have a row of scales for each of its rows")
+    return scale.shape[1]
+
+
+def _by_group(codes: Tensor, scale: Tensor, width: int, operation: np.ufunc = np.multiply) -> Scale:
+    span, spare = divmod(width, _groups(codes, scale))
+    if spare or scale.dtype not in FLOATS:
+        _refuse(codes, f"{scale} should be floats that cover equal parts of its {width} values")
+    return Scale(scale, (1, span), operation=operation, signed=True)
+
+
+def _bits(codes: Tensor, width: int) -> int:
+    """Of a code. A row is padded to a whole word."""
+    word = 8 * DTYPES[codes.dtype].itemsize
+    fitting = [bits for bits in range(1, 9) if -(-width * bits // word) == codes.shape[1]]
+    if len(fitting) != 1:
+        _refuse(codes, f"its size tells no number of bits for the model's rows of {width} values")
+    return fitting[0]
+
+
+def _int8(codes: Tensor, leaves: Leaves, block: Block | None) -> Tensor:
+    stored, config = leaves.scale(codes), leaves.checkpoint.config
+    if stored.dtype not in FLOATS:  # some releases keep pairs of FP4 codes in I8
+        _refuse(codes, f"with {stored}, it may hold either integers or FP4")
+    width = codes.shape[1]
+    if stored.name.endswith("embedding_scale"):
+        scale = _by_group(codes, stored, width)
+    else:
+        scale = replace(read_scale(codes, stored, config, block), signed=True)
+    steps = [scale]
+    for zero in leaves.take("weight_zero_point"):
+        if zero.dtype != "I8" or zero.shape != stored.shape:
+            _refuse(codes, f"{zero} should be I8, with a value for each scale")
+        single = None if scale.single is None else float(zero.read(0, 1).item())
+        steps.insert(0, replace(scale, tensor=zero, single=single, operation=np.subtract))
+    dtype = integer_type(8, scale.block[1], affine=len(steps) > 1)
+    return replace(_decoded(codes, leaves, dtype, width, INT8), steps=tuple(steps))
+
+
+def _symmetric(codes: Tensor, leaves: Leaves, width: int | None) -> Tensor:
+    """Gemma's and compressed-tensors' integers, which are stored with half their range added."""
+    if not width or width < 0:
+        _refuse(codes, UNKNOWN_WIDTH)
+    bits, scale = _bits(codes, width), _by_group(codes, leaves.scale(codes), width)
+    points = np.arange(2**bits, dtype=np.float32) - 2 ** (bits - 1)
+    return replace(_decoded(codes, leaves, integer_type(bits, scale.block[1]), width, points), steps=(scale,))
+
+
+def _microscaled(codes: Tensor, leaves: Leaves, scale: Tensor) -> QuantisedTensor:
+    """Small floats under 8-bit scales."""
+    kind = MICROSCALED.get(_row_bytes(codes) / _groups(codes, scale))
+    if not kind or (codes.dtype, scale.dtype) not in kind.spellings:
+        _refuse(codes, f"with {scale}, it is none of MXFP4, NVFP4 and MLX's quantised types")
+    tensor = _decoded(codes, leaves, kind.name, scale.shape[1] * kind.span, kind.points)
+    steps = [Scale(replace(scale, dtype=kind.scale_type), (1, kind.span))]
+    if kind.name == "NVFP4" and codes.dtype == "U8":
+        overall = leaves.take("weight_scale_2", "weight_global_scale")
+        if len(overall) != 1:
+            _refuse(
+                codes, f"NVFP4 needs one weight_scale_2 or weight_global_scale, and it has {len(overall)}"
+            )
+        operation = np.divide if overall[0].name.endswith("global_scale") else np.multiply
+        steps.append(replace(single_scale(tensor, overall[0]), operation=operation))
+    return replace(tensor, steps=tuple(steps))
+
+
+def _mlx(codes: Tensor, leaves: Leaves, width: int | None) -> Tensor:
+    scales, biases = leaves.take("scales"), leaves.take("biases")
+    if len(scales) != 1 or len(biases) != (scales[0].dtype in FLOATS):
+        _refuse(codes, "MLX's types have `scales` of U8, or else `scales` and `biases` of floats")
+    if biases:
+        width = width or _affine_width(codes, scales[0], leaves)
+        bits, scale = _bits(codes, width), _by_group(codes, scales[0], width)
+        if biases[0].shape != scales[0].shape:
+            _refuse(codes, f"{biases[0]} does not have the shape of {scales[0]}")
+        dtype, points = integer_type(bits, scale.block[1], affine=True), np.arange(2**bits, dtype=np.float32)
+        steps = scale, _by_group(codes, biases[0], width, np.add)
+        tensor = replace(_decoded(codes, leaves, dtype, width, points), steps=steps)
+    else:
+        tensor = _microscaled(codes, leaves, scales[0])
+    # oMLX quantises the codes of an FP8 table, and keeps its one scale.
+    overall = [single_scale(tensor, scale) for scale in leaves.take("weight_scale")]
+    return replace(tensor, steps=(*tensor.steps, *overall))
+
+
+def _affine_width(codes: Tensor, scales: Tensor, leaves: Leaves) -> int:
+    """The shapes give the product of the bits and the group's size, but neither alone."""
+    row_bits = 8 * _row_bytes(codes)
+    if (bits := _declared_bits(codes, leaves)) and not row_bits % bits:
+        return row_bits // bits
+    widths = [_groups(codes, scales) * group for group in MLX_GROUPS]
+    fitting = [width for width in widths if row_bits / width in range(1, 9)]
+    if len(fitting) != 1:
+        _refuse(codes, UNKNOWN_WIDTH)
+    return fitting[0]
+
+
+def _declared_bits(codes: Tensor, leaves: Leaves) -> int | None:
+    """By a side file's header, or else by the config, whose default need not describe a family's table."""
+    if (stated := str(codes.metadata.get("ngram_bits"))) in list("12345678"):
+        return int(stated)
+    quantization = setting(leaves.checkpoint.config, "quantization")
+    if isinstance(quantization, dict):
+        match quantization.get(leaves.module, None if leaves.table else quantization):
+            case {"bits": int(bits)} if bits > 0:
+                return bits
+    return None
