@@ -52,11 +52,12 @@ def with_gaterq(sizes: Sizes) -> Iterator[Figure]:
     hidden = torch.randn(1, tokens, STREAMS, sizes.hidden, dtype=torch.bfloat16, device=ladder.device)
     batches = torch.randint(sizes.rows, (2, 1, tokens, gaterq.heads), device=ladder.device)
     text = torch.zeros(1, tokens, dtype=torch.long, device=ladder.device)
-    _calibrate(gaterq, hidden, Batch(text, batches[0]))
 
     # Unfused, the gate is slow on both sides and flatters the ratio. So the target is for compiled layers.
     backend = "inductor" if hidden.is_cuda else "aot_eager"
-    for mode, target in (("eager", None), ("compiled", 1.3)):
+    modes = (("eager", False, None), ("compiled", False, 1.3), ("compiled", True, None))
+    for mode, regated, target in modes:
+        _calibrate(gaterq, hidden, Batch(text, batches[0]), regated)
         timings = []
         for layer in (gaterq, fp8):
 
@@ -68,15 +69,16 @@ def with_gaterq(sizes: Sizes) -> Iterator[Figure]:
         ours, theirs = timings
         detail = f"GateRQ {ours} at {ladder.counters(reset=True)['bits_read']:.2f} bits, FP8 {theirs}"
         ratio = ours.microseconds / theirs.microseconds
+        mode += ", gates refined" if regated else ""
         yield Figure(f"layer, {mode}: GateRQ time / FP8", ratio, at_most=target, detail=detail)
 
 
-def _calibrate(layer: Layer, hidden: Tensor, batch: Batch) -> None:
+def _calibrate(layer: Layer, hidden: Tensor, batch: Batch, recompute_gate: bool) -> None:
     (site,), table = memory_sites(layer), layer.embed.table
     rows = layer.embed.read(batch.ids, level=1)
     gate = layer.gate(layer.keys(rows), hidden, batch)
     scores = site.score("damage", batch.ids, rows, gate, hidden, NO_COUNTS).cpu().numpy()
     calibration = Calibration({"damage": np.quantile(scores, QUANTILES)}, {table.name: NO_COUNTS})
     thresholds = calibration.thresholds("damage", BITS_READ, table.entry.errors)
-    set_budget({table.name: site}, calibration, thresholds, "damage")
+    set_budget({table.name: site}, calibration, thresholds, "damage", recompute_gate)
     table.counters(reset=True)

@@ -14,6 +14,7 @@ import gramlet
 from gramlet import GramletError
 from gramlet._gaterq.calibration import POLICIES, QUANTILES, Calibration
 from gramlet._gaterq.scores import Site
+from gramlet._memory.gated import refined_keys
 from gramlet._memory.layer import memories_of
 from gramlet._memory.timeline import Timeline
 
@@ -89,6 +90,15 @@ def test_a_budget_is_the_plain_model_on_the_rows_that_it_read(world, kind):
     for table, levels in zip(plain.pack_tables.values(), read, strict=True):
         table.lookup = partial(table.lookup, level=levels)
     torch.testing.assert_close(found, logits(plain, TOKENS), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("chosen", [[0, 0, 0], [1, 0, 1], [1, 1, 1]])
+def test_refined_keys_are_the_same_in_one_compiled_graph(chosen):
+    tokens, coarse, project = torch.tensor([chosen]).bool(), torch.randn(1, 3, 4), torch.nn.Linear(4, 2)
+    rows = coarse + tokens[..., None]
+    given = project(coarse), rows, tokens, project
+    for run in (refined_keys, torch.compile(refined_keys, fullgraph=True, backend="eager")):
+        torch.testing.assert_close(run(*given), project(rows))
 
 
 @pytest.mark.parametrize("kind", ["engram", "qwen"])

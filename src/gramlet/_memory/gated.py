@@ -45,7 +45,8 @@ def signed_root_gate(keys: Tensor, queries: Tensor, *, zero_is_positive: bool) -
 
 def refined_keys(keys: Tensor, rows: Tensor, tokens: Tensor, project: Callable[[Tensor], Tensor]) -> Tensor:
     """`keys`, with those of `tokens` projected again from their `rows`. The others' rows have not changed."""
-    if not tokens.is_cpu or tokens.all():  # to pick tokens on a GPU, the host would have to wait for it
+    # To pick tokens, the host would have to wait for a GPU, and a compiled graph would break.
+    if not tokens.is_cpu or torch.compiler.is_compiling() or tokens.all():
         return project(rows)
     return keys.index_put((tokens,), project(rows[tokens])) if tokens.any() else keys
 
