@@ -73,7 +73,7 @@ def _summary(memory: Any, frozen: int) -> str:
     return (
         f"Added {memory.title} to {place}: {total:,} parameters to train, {frozen:,} frozen; "
         f"{format_bytes(sum(tensor.nbytes for tensor in saved))} as saved.\n"
-        f"{sum(table.numel() for table in tables) / total:.0%} of them lie in {len(tables)} "
+        f"{sum(table.numel() for table in tables) / total:.1%} of them lie in {len(tables)} "
         f"{_plural('table', tables)}of {sum(map(len, tables)):,} rows in all, with {updates}."
     )
 
