@@ -28,7 +28,33 @@ std::span<const T> flat(const Array<T>& array) {
 }
 
 using Parts = std::vector<Matrix<const uint8_t>>;
-using TierArrays = std::tuple<Parts, int64_t, bool>;  // parts, their first row, and whether they are mapped
+using PartFields = std::tuple<std::string, nb::bytes, nb::bytes, int64_t, int64_t, int64_t,
+                              std::vector<uint32_t>, nb::bytes>;  // of a PartDescriptor
+using InMemory = std::tuple<Parts, int64_t>;                      // with their first row
+using OnDisk = std::tuple<std::vector<PartFields>, size_t>;       // with the bytes of a row
+using GivenTier = std::variant<InMemory, OnDisk>;
+
+Tier tier_of(const InMemory& given) {
+  const auto& [arrays, first_row] = given;
+  std::vector<std::span<const uint8_t>> parts;
+  for (const auto& array : arrays) parts.emplace_back(array.data(), array.size());
+  return {parts, arrays.at(0).shape(1), first_row};
+}
+
+Tier tier_of(const OnDisk& given) {
+  const auto text = [](const nb::bytes& bytes) { return std::string(bytes.c_str(), bytes.size()); };
+  std::vector<PartDescriptor> parts;
+  for (const auto& [table, path, header, first_row, rows, block_rows, checksums, pages] : std::get<0>(given))
+    parts.push_back({table, text(path), text(header), first_row, rows, block_rows, checksums, text(pages)});
+  return {parts, std::get<1>(given), false};
+}
+
+// Its text holds a path, which need not be UTF-8.
+void translate_file_error(const std::exception_ptr& thrown, void*) try {
+  std::rethrow_exception(thrown);
+} catch (const FileError& error) {
+  PyErr_SetObject(PyExc_OSError, nb::steal(PyUnicode_DecodeFSDefault(error.what())).ptr());
+}
 
 // Once Python is shutting down, it ends any thread that asks for the GIL by unwinding its stack, which aborts
 // the process at the first noexcept frame. Such a thread waits here for the exit, as from Python 3.14 on.
@@ -55,40 +81,39 @@ Integers integers(uintptr_t address, bool wide) { return {reinterpret_cast<const
 class OwningTable {
  public:
   OwningTable(const std::string& isa, std::variant<const Codec*, const Basis*> code, const Means& means,
-              std::vector<TierArrays> arrays, int64_t begin, int64_t end, bool shard, int slices,
+              std::vector<GivenTier> given, int64_t begin, int64_t end, bool shard, int slices,
               std::vector<int64_t> exact_ids, Array<float> exact)
-      : arrays_(std::move(arrays)),
-        table_(backend_named(isa), std::visit([](auto* given) { return Code(*given); }, code), means, tiers(),
+      : given_(std::move(given)),
+        table_(backend_named(isa), std::visit([](auto* own) { return Code(*own); }, code), means, tiers(),
                {begin, end, shard}, slices,
                {std::move(exact_ids), {exact.data(), exact.data() + exact.size()}}) {}
 
-  bool lookup(int64_t count, uintptr_t ids, bool wide_ids, uintptr_t levels, bool wide_levels, int level,
+  void lookup(int64_t count, uintptr_t ids, bool wide_ids, uintptr_t levels, bool wide_levels, int level,
               bool refining, int output, uintptr_t out, int threads) const {
     require(0 <= output && output <= int(Output::kBfloat16), "unknown output type");
     const Request request{count, integers(ids, wide_ids), integers(levels, wide_levels), level, refining};
-    return table_.lookup(request, Output(output), reinterpret_cast<void*>(out), threads);
+    table_.lookup(request, Output(output), reinterpret_cast<void*>(out), threads);
   }
 
-  bool multiply(Array<int64_t> ids, Array<float> queries, Array<float> shifts, Matrix<float> out,
+  void multiply(Array<int64_t> ids, Array<float> queries, Array<float> shifts, Matrix<float> out,
                 int threads) const {
     const int64_t count = ids.size();
     require(queries.size() == shifts.size() * table_.width() && out.size() == shifts.size() * count,
             "queries have the wrong shape");
     WithoutGil unlocked;
-    return table_.multiply({count, {ids.data(), true}, {}, 1, false},
-                           {int64_t(shifts.size()), queries.data(), shifts.data(), count}, out.data(),
-                           threads);
+    table_.multiply({count, {ids.data(), true}, {}, 1, false},
+                    {int64_t(shifts.size()), queries.data(), shifts.data(), count}, out.data(), threads);
   }
 
-  bool pool(int64_t count, uintptr_t ids, bool wide_ids, int level, Array<int64_t> offsets, uintptr_t weights,
+  void pool(int64_t count, uintptr_t ids, bool wide_ids, int level, Array<int64_t> offsets, uintptr_t weights,
             int pooling, uintptr_t out, int threads) const {
     require(0 <= pooling && pooling <= int(Pooling::kMax), "unknown pooling");
     const Bags bags{{offsets.data(), offsets.data() + offsets.size()},
                     reinterpret_cast<const float*>(weights),
                     Pooling(pooling)};
     WithoutGil unlocked;
-    return table_.pool({count, integers(ids, wide_ids), {}, level, false}, bags,
-                       reinterpret_cast<float*>(out), threads);
+    table_.pool({count, integers(ids, wide_ids), {}, level, false}, bags, reinterpret_cast<float*>(out),
+                threads);
   }
 
   void prefetch(int64_t count, uintptr_t ids, bool wide_ids, uintptr_t levels, bool wide_levels,
@@ -104,15 +129,12 @@ class OwningTable {
  private:
   std::vector<Tier> tiers() const {
     std::vector<Tier> tiers;
-    for (const auto& [arrays, first_row, mapped] : arrays_) {
-      std::vector<std::span<const uint8_t>> parts;
-      for (const auto& array : arrays) parts.emplace_back(array.data(), array.size());
-      tiers.emplace_back(parts, arrays.at(0).shape(1), first_row, mapped);
-    }
+    for (const GivenTier& given : given_)
+      tiers.push_back(std::visit([](const auto& own) { return tier_of(own); }, given));
     return tiers;
   }
 
-  const std::vector<TierArrays> arrays_;
+  const std::vector<GivenTier> given_;
   const Table table_;
 };
 
@@ -157,16 +179,16 @@ void encode_in_basis(const std::string& isa, const Basis& basis,
 NB_MODULE(_native, module) {
   using unlocked = nb::call_guard<WithoutGil>;
   nb::set_leak_warnings(false);  // a table that is still held at exit is no leak
-  nb::exception<ReadFault>(module, "ReadFault");
+  nb::register_exception_translator(translate_file_error);
   nb::class_<Codec>(module, "Codec")
       .def(nb::init<int, int, int, uint16_t, uint16_t, Codec::Alphabet, const std::vector<int>&>());
   nb::class_<Search>(module, "Search").def(nb::init<float, int, bool>());
   nb::class_<Means>(module, "Means").def("__init__", make_means);
   nb::class_<Basis>(module, "Basis").def("__init__", make_basis);
   nb::class_<OwningTable>(module, "Table")
-      .def(nb::init<const std::string&, std::variant<const Codec*, const Basis*>, const Means&,
-                    std::vector<TierArrays>, int64_t, int64_t, bool, int, std::vector<int64_t>,
-                    Array<float>>())
+      .def(
+          nb::init<const std::string&, std::variant<const Codec*, const Basis*>, const Means&,
+                   std::vector<GivenTier>, int64_t, int64_t, bool, int, std::vector<int64_t>, Array<float>>())
       .def("lookup", &OwningTable::lookup, unlocked())
       .def("multiply", &OwningTable::multiply)
       .def("pool", &OwningTable::pool)

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <mutex>
 
 namespace gramlet {
@@ -36,9 +37,11 @@ void install_fault_handler() {
 
 void announce(const uint8_t* bytes, size_t length) {
   static const uintptr_t page = sysconf(_SC_PAGESIZE);
-  const uintptr_t skipped = reinterpret_cast<uintptr_t>(bytes) % page;
+  constexpr uintptr_t kMostAtOnce = 128 << 10;  // Linux may ignore what is past its read-ahead
+  const uintptr_t begin = reinterpret_cast<uintptr_t>(bytes), end = begin + length;
   // Only a hint: if it is refused, the page is read when it is touched.
-  madvise(const_cast<uint8_t*>(bytes) - skipped, length + skipped, MADV_WILLNEED);
+  for (uintptr_t at = begin - begin % page; at < end; at += kMostAtOnce)
+    madvise(reinterpret_cast<void*>(at), std::min(kMostAtOnce, end - at), MADV_WILLNEED);
 }
 
 }  // namespace gramlet

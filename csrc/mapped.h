@@ -4,12 +4,13 @@
 #include <csetjmp>
 #include <cstddef>
 #include <cstdint>
-#include <stdexcept>
+
+#include "file.h"
 
 namespace gramlet {
 
-struct ReadFault : std::runtime_error {
-  ReadFault() : std::runtime_error("a mapped file could not be read") {}
+struct ReadFault : FileError {
+  ReadFault() : FileError("a file of the pack could not be read: its disk failed") {}
 };
 
 // Asks the kernel to start reading these bytes, without waiting for them.

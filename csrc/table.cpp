@@ -81,8 +81,8 @@ void Table::check(const Request& request) const {
 void Table::announce_rows(const Request& request, int64_t begin, int64_t end) const {
   for (int64_t at = begin; at < end; ++at) {
     const auto [id, levels] = read(request, at);
-    if (levels > request.refining && tiers_[0].mapped) announce(tiers_[0].at(id), record_bytes_);
-    if (levels > 1 && tiers_[1].mapped) announce(tiers_[1].at(id), (levels - 1) * record_bytes_);
+    if (levels > request.refining && tiers_[0].mapped()) announce(tiers_[0].at(id), record_bytes_);
+    if (levels > 1 && tiers_[1].mapped()) announce(tiers_[1].at(id), (levels - 1) * record_bytes_);
   }
 }
 
@@ -96,7 +96,7 @@ Counts Table::counts(bool reset) const {
   return {take(lookups_), take(deeper_reads_), take(deeper_levels_)};
 }
 
-bool Table::lookup(const Request& request, Output output, void* out, int threads) const {
+void Table::lookup(const Request& request, Output output, void* out, int threads) const {
   const int64_t row_bytes = int64_t(width_) * output_bytes(output);
   const bool stream =
       request.count * row_bytes > kCachedOutputBytes && reinterpret_cast<uintptr_t>(out) % 64 == 0;
@@ -107,13 +107,12 @@ bool Table::lookup(const Request& request, Output output, void* out, int threads
       std::ranges::sort(rows, {}, [](const StagedRow& row) { return int64_t(row.matrix) << 3 | row.levels; });
     backend_.of(code).decode({code, rows, output, stream});
   };
-  const bool zero_gain = stage(request, threads, cost, static_cast<uint8_t*>(out), row_bytes / slices_,
-                               sorted ? kSortedBlock : 1, decode);
+  stage(request, threads, cost, static_cast<uint8_t*>(out), row_bytes / slices_, sorted ? kSortedBlock : 1,
+        decode);
   if (!exact_.ids.empty()) restore_exact_rows(request, output, out);
-  return zero_gain;
 }
 
-bool Table::multiply(const Request& request, const Queries& queries, float* out, int threads) const {
+void Table::multiply(const Request& request, const Queries& queries, float* out, int threads) const {
   const Basis* basis = std::get_if<Basis>(&code_);
   require(
       slices_ == 1 && means_.starts.size() == 1 && (!basis || basis->starts.size() == 1) && !served_.shard,
@@ -121,11 +120,11 @@ bool Table::multiply(const Request& request, const Queries& queries, float* out,
   const auto multiply = [&](const auto& code, std::span<StagedRow> rows) {
     backend_.of(code).multiply({code, rows, queries});
   };
-  return stage({request.count, request.ids, {}, levels_, false}, threads, width_ * queries.count,
-               reinterpret_cast<uint8_t*>(out), sizeof(float), kMultipliedBlock, multiply);
+  stage({request.count, request.ids, {}, levels_, false}, threads, width_ * queries.count,
+        reinterpret_cast<uint8_t*>(out), sizeof(float), kMultipliedBlock, multiply);
 }
 
-bool Table::pool(const Request& request, const Bags& bags, float* out, int threads) const {
+void Table::pool(const Request& request, const Bags& bags, float* out, int threads) const {
   const auto& offsets = bags.offsets;
   require(!offsets.empty() && offsets[0] == 0 && offsets.back() == request.count &&
               std::ranges::is_sorted(offsets),
@@ -134,7 +133,6 @@ bool Table::pool(const Request& request, const Bags& bags, float* out, int threa
   std::fill_n(out, (offsets.size() - 1) * width_, 0.0f);
   const int shares = int(std::clamp<int64_t>(request.count * width_ / kValuesPerThread, 1, threads));
   const int64_t piece = std::max(1, kPooledValues / width_);
-  std::atomic<bool> zero_gain = false;
   run_in_parallel(shares, [&](int share) {
     const auto first_bag = [&](int of) {
       return std::ranges::lower_bound(offsets, request.count * of / shares);
@@ -145,7 +143,7 @@ bool Table::pool(const Request& request, const Bags& bags, float* out, int threa
       const int64_t count = std::min(piece, end - at);
       const Integers ids{static_cast<const char*>(request.ids.data) + at * (request.ids.wide ? 8 : 4),
                          request.ids.wide};
-      if (lookup({count, ids, {}, levels_, false}, Output::kFloat32, rows.data(), 1)) zero_gain = true;
+      lookup({count, ids, {}, levels_, false}, Output::kFloat32, rows.data(), 1);
       for (const float* row = rows.data(); row < rows.data() + count * width_; row += width_, ++at) {
         while (bag[1] <= at) ++bag;
         float* pooled = out + (bag - offsets.begin()) * width_;
@@ -160,7 +158,6 @@ bool Table::pool(const Request& request, const Bags& bags, float* out, int threa
       }
     }
   });
-  return zero_gain;
 }
 
 void Table::restore_exact_rows(const Request& request, Output output, void* out) const {
@@ -177,12 +174,11 @@ void Table::restore_exact_rows(const Request& request, Output output, void* out)
 
 // Shares the request among threads, given the `values` that a row costs. Each calls finish(code, slices).
 template <class Finish>
-bool Table::stage(const Request& request, int threads, int64_t values, uint8_t* out, int64_t out_bytes,
+void Table::stage(const Request& request, int threads, int64_t values, uint8_t* out, int64_t out_bytes,
                   int batch, const Finish& finish) const {
   check(request);
   const int shares =
       int(std::max<int64_t>(1, std::min<int64_t>(threads, request.count * values / kValuesPerThread)));
-  std::atomic<bool> zero_gain = false;
   const auto work = [&](const auto& code, int share) {
     const int64_t begin = request.count * share / shares, end = request.count * (share + 1) / shares;
     const size_t room = std::min<int64_t>(batch - 1 + kBlock * slices_, (end - begin) * slices_);
@@ -195,12 +191,15 @@ bool Table::stage(const Request& request, int threads, int64_t values, uint8_t* 
       if (!request.refining) lookups_ += done.lookups;
       deeper_reads_ += done.deeper_reads;
       deeper_levels_ += done.deeper_levels;
-      if (done.zero_gains) zero_gain = true;
     });
   };
-  run_in_parallel(shares,
-                  [&](int share) { std::visit([&](const auto& code) { work(code, share); }, code_); });
-  return zero_gain;
+  try {
+    run_in_parallel(shares,
+                    [&](int share) { std::visit([&](const auto& code) { work(code, share); }, code_); });
+  } catch (const ReadFault&) {
+    for (const Tier& tier : tiers_) tier.require_unchanged(~0ull);  // names the file, if one was cut
+    throw;
+  }
 }
 
 template <bool Sliced, class Code, class Finish>
@@ -211,10 +210,11 @@ Counts Table::gather(const Code& shared, const Request request, int64_t begin, i
   const std::conditional_t<kPlain, Code, const Code&> code = shared;
   const auto [staged, rings, batch, out, out_bytes] = room;
   const int slices = Sliced ? slices_ : 1;
-  const bool mapped = tiers_.front().mapped || tiers_.back().mapped;
+  const bool mapped = tiers_.front().mapped() || tiers_.back().mapped();
   for (int64_t at = begin; at < std::min(end, begin + kAhead); ++at) warm(request, at);
 
   Counts done;
+  uint64_t files[2] = {};  // that each tier was read from
   int count = 0;
   uint8_t* ring = rings;
   for (int64_t at = begin, announced = begin; at < end;) {
@@ -225,6 +225,8 @@ Counts Table::gather(const Code& shared, const Request request, int64_t begin, i
       if (at + kAhead < end) warm(request, at + kAhead);
       const auto [id, levels] = read(request, at);
       if (request.refining && levels <= 1) continue;
+      if (levels > 0) files[0] |= tiers_[0].check(id, record_bytes_);
+      if (levels > 1) files[1] |= tiers_[1].check(id, (levels - 1) * record_bytes_);
       for (int slice = 0; slice < slices; ++slice) {
         StagedRow& row =
             staged[count++] = {ring, levels, 0, 0, nullptr, out + (at * slices + slice) * out_bytes};
@@ -240,7 +242,6 @@ Counts Table::gather(const Code& shared, const Request request, int64_t begin, i
         row.gain = from_bfloat16(gain & ~kCentred);
         if (gain & kCentred) row.mean = means_.of(id, slices * code.width) + slice * code.width;
         if constexpr (!kPlain) row.matrix = int(run_of(code.starts, id)) * slices + slice;
-        done.zero_gains += gain == 0;
       }
       if (levels) done.lookups += 1, done.deeper_reads += levels > 1, done.deeper_levels += levels - 1;
     }
@@ -256,6 +257,8 @@ Counts Table::gather(const Code& shared, const Request request, int64_t begin, i
 #if defined(__x86_64__)
   __builtin_ia32_sfence();  // other threads may not see streamed stores until then
 #endif
+  // Afterwards, so that it covers the rows just read.
+  for (size_t tier = 0; tier < tiers_.size(); ++tier) tiers_[tier].require_unchanged(files[tier]);
   return done;
 }
 

@@ -40,7 +40,7 @@ struct Served {
 };
 
 struct Counts {
-  int64_t lookups = 0, deeper_reads = 0, deeper_levels = 0, zero_gains = 0;
+  int64_t lookups = 0, deeper_reads = 0, deeper_levels = 0;
 };
 
 // Rows that are kept whole, in place of their records.
@@ -59,12 +59,12 @@ class Table {
   int width() const { return width_; }
 
   // out: [count, width]. The text of std::out_of_range is a bad id, and of std::domain_error a bad level.
-  // Returns whether any gain was zero, as it is past the end of a file that shrank within a page.
-  bool lookup(const Request& request, Output output, void* out, int threads) const;
+  // A FileError says that records are damaged; `out` then holds nothing of use.
+  void lookup(const Request& request, Output output, void* out, int threads) const;
   // out: [queries, ids], each query's product with each row's records. Needs one slice, and one run of rows.
-  bool multiply(const Request& request, const Queries& queries, float* out, int threads) const;
+  void multiply(const Request& request, const Queries& queries, float* out, int threads) const;
   // out: [bags, width]. A bag's rows are combined in order, in float32. An empty bag gives zeros.
-  bool pool(const Request& request, const Bags& bags, float* out, int threads) const;
+  void pool(const Request& request, const Bags& bags, float* out, int threads) const;
   void prefetch(const Request& request) const;
   Counts counts(bool reset) const;
 
@@ -81,7 +81,7 @@ class Table {
   void warm(const Request& request, int64_t at) const;
   void announce_rows(const Request& request, int64_t begin, int64_t end) const;
   template <class Finish>
-  bool stage(const Request& request, int threads, int64_t values, uint8_t* out, int64_t out_bytes, int batch,
+  void stage(const Request& request, int threads, int64_t values, uint8_t* out, int64_t out_bytes, int batch,
              const Finish& finish) const;
   template <bool Sliced, class Code, class Finish>
   Counts gather(const Code& code, Request request, int64_t begin, int64_t end, const Scratch& scratch,

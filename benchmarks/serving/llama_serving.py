@@ -62,6 +62,7 @@ def main() -> None:
         large = LargeQwen(small, given.rows // HEADS, folder)
         q4_0 = large.model("q4_0", large.tile, "Q4_0")
         attached = gramlet.attach(q4_0, large.pack("pack"), folder / "attached")
+        gramlet.verify(attached / "pack", add_checksums=True)
         pack_bytes = gramlet.inspect(attached / "pack")["bytes"]
 
         def stock(lazy):

@@ -1,12 +1,12 @@
 // A descriptor is little-endian int64s and arrays, each array after its count; then the CRC-32 of all that.
 #include "descriptor.h"
 
-#include "crc32.h"
+#include "../crc32.h"
 
 namespace gramlet {
 namespace {
 
-constexpr int64_t kVersion = 2;          // VERSION in descriptor.py; the two change together
+constexpr int64_t kVersion = 3;          // VERSION in descriptor.py; the two change together
 constexpr int64_t kMaxRows = INT32_MAX;  // ggml's ids are int32
 
 class Reader {
@@ -57,7 +57,14 @@ class Reader {
 // Braces evaluate from left to right, so each of these reads its fields in the order written.
 
 PartDescriptor read_part(Reader& in) {
-  return {in.text(), in.text(), in.number(1, kMaxRows), in.array<uint32_t>()};
+  return {in.text(),
+          in.text(),
+          in.text(),
+          in.number(0, kMaxRows),
+          in.number(1, kMaxRows),
+          in.number(1, kMaxRows),
+          in.array<uint32_t>(),
+          in.text()};
 }
 
 Codec read_codec(Reader& in) {
@@ -85,7 +92,6 @@ Code read_code(Reader& in) {
 
 TableDescriptor read_table(Reader& in) {
   TableDescriptor table{in.number(1, kMaxRows),
-                        in.number(1, kMaxRows),
                         read_code(in),
                         {in.array<int64_t>(), in.array<float>()},
                         int(in.number(1, kMaxWidth)),
@@ -93,10 +99,6 @@ TableDescriptor read_table(Reader& in) {
                         int(in.number(1, kMaxLevels)),
                         in.list([](Reader& in) { return in.list(read_part); })};
   require(table.level <= shape_of(table.code).levels, "a level is out of range");
-  for (const auto& parts : table.tiers)
-    for (const PartDescriptor& part : parts)
-      require(std::ssize(part.checksums) == (part.rows - 1) / table.block_rows + 1,
-              "a block has no checksum");
   return table;
 }
 

@@ -8,14 +8,8 @@
 
 namespace gramlet {
 
-struct PartDescriptor {
-  std::string path, header;  // the file must be this header, then the records
-  int64_t rows;
-  std::vector<uint32_t> checksums;  // of each block of records
-};
-
 struct TableDescriptor {
-  int64_t rows, block_rows;
+  int64_t rows;
   Code code;
   Means means;
   int slices;

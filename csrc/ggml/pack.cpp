@@ -36,12 +36,7 @@ Pack::Pack(const Descriptor& descriptor) : width_(width_of(descriptor.tables.fro
     std::vector<Tier> tiers;
     for (const auto& parts : table.tiers) {
       const size_t row_bytes = table.slices * shape.record_bytes * (tiers.empty() ? 1 : shape.levels - 1);
-      require(row_bytes > 0, "tiers do not match the levels");
-      std::vector<std::span<const uint8_t>> records;
-      for (const PartDescriptor& part : parts)
-        records.push_back(
-            parts_.emplace_back(part, row_bytes, table.block_rows, descriptor.resident).records());
-      tiers.emplace_back(records, row_bytes, 0, !descriptor.resident);
+      tiers.emplace_back(parts, row_bytes, descriptor.resident);
     }
     tables_.emplace_back(chosen_backend(), table.code, table.means, tiers, Served{0, table.rows, false},
                          table.slices, table.exact);
@@ -51,7 +46,6 @@ Pack::Pack(const Descriptor& descriptor) : width_(width_of(descriptor.tables.fro
 }
 
 void Pack::lookup(std::span<const int32_t> ids, float* out) const {
-  const auto require_unchanged = [&] { std::ranges::for_each(parts_, &Part::require_unchanged); };
   std::vector<int32_t> run;  // neighbouring ids of one table, counted from its first row
   run.reserve(ids.size());
   for (auto id = ids.begin(); id != ids.end(); out += run.size() * width_) {
@@ -62,14 +56,8 @@ void Pack::lookup(std::span<const int32_t> ids, float* out) const {
     for (run.clear(); id != ids.end() && starts_[table] <= *id && *id < starts_[table + 1]; ++id)
       run.push_back(*id - starts_[table]);
     const Request request{std::ssize(run), {run.data(), false}, {}, levels_[table], false};
-    try {
-      tables_[table].lookup(request, Output::kFloat32, out, 1);
-    } catch (const ReadFault&) {
-      require_unchanged();  // names the file, if one was cut
-      throw;
-    }
+    tables_[table].lookup(request, Output::kFloat32, out, 1);
   }
-  require_unchanged();  // afterwards, so that it covers the rows just read
 }
 
 }  // namespace gramlet

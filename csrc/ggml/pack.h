@@ -3,8 +3,7 @@
 
 #include <deque>
 
-#include "../table.h"
-#include "part.h"
+#include "descriptor.h"
 
 namespace gramlet {
 
@@ -12,7 +11,7 @@ Descriptor read_descriptor(const std::string& path);
 
 class Pack {
  public:
-  // Reads every record once. Throws, naming the cause, unless all match their checksums.
+  // A resident pack is read and checked here, and a mapped one as its rows are looked up.
   explicit Pack(const Descriptor& descriptor);
 
   int64_t rows() const { return starts_.back(); }
@@ -22,7 +21,6 @@ class Pack {
 
  private:
   const int width_;
-  std::deque<Part> parts_;
   std::deque<Table> tables_;
   std::vector<int> levels_;         // to read of each table
   std::vector<int64_t> starts_{0};  // the first row of each table, then the row count

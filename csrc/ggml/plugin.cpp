@@ -34,9 +34,8 @@ class OpenPacks {
   std::shared_ptr<const Pack> open(const std::string& path) {
     const std::lock_guard lock(mutex_);
     auto& pack = packs_[path];
-    if (pack) return pack;
-    if (!in_python) std::fputs("gramlet: reading the pack, to check it\n", stderr);
-    return pack = std::make_shared<const Pack>(read_descriptor(path));
+    if (!pack) pack = std::make_shared<const Pack>(read_descriptor(path));
+    return pack;
   }
 
   void close_unused() {
@@ -100,7 +99,7 @@ class PackContext : public ggml::Context {
   std::map<const char*, std::shared_ptr<const Pack>> packs_;
 };
 
-// A context plans its graphs as it is made, so a server checks its pack before it listens for work.
+// A context plans its graphs as it is made, so a server opens its pack before it listens for work.
 void open_early(const ggml::StandIn& table) try { pack_of(table); } catch (const std::exception& error) {
   fail(error.what());
 }

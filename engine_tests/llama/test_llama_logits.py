@@ -148,7 +148,8 @@ def test_python_is_told_of_a_damaged_pack_and_lives_on(load, toys, tmp_path):
     with pytest.raises(RuntimeError, match="llama_decode"):
         logits(model)
     model.close()
-    with pytest.raises(gramlet.GramletError, match="fail their checksum"):
+    os.truncate(part, 5000)
+    with pytest.raises(gramlet.GramletError, match="is truncated"):
         load(attached)
 
 

@@ -150,8 +150,7 @@ def swap_for_a_foreign_one(path):
     [
         (os.unlink, "cannot open .*: No such file"),
         (lambda path: os.truncate(path, 5000), "is truncated"),
-        (swap_for_a_foreign_one, "has the header of another pack"),
-        (flip_last_byte, "fail their checksum"),
+        (swap_for_a_foreign_one, "has the header of another part"),
     ],
 )
 def test_a_bad_pack_stops_the_server_before_it_is_healthy(printed, tmp_path, harm, cause):
@@ -161,15 +160,30 @@ def test_a_bad_pack_stops_the_server_before_it_is_healthy(printed, tmp_path, har
     assert str(stopped.value).count("gramlet: error") == 1 and PART in str(stopped.value)
 
 
-@pytest.mark.parametrize("harm", [flip_last_byte, lambda path: os.truncate(path, 100)])
-def test_a_pack_that_changes_under_the_server_stops_it(printed, tmp_path, harm):
+def test_a_damaged_row_stops_the_server_when_it_is_read(printed, tmp_path):
+    part = tmp_path / "attached/pack" / PART
+    data = bytearray(part.read_bytes())
+    for at in range(4095, len(data), 4096):
+        data[at] ^= 1
+    part.write_bytes(data)
+    with Server(*printed) as server:
+        with pytest.raises(OSError):
+            server.complete(PROMPTS[0])
+        assert server.process.wait(30) == 1
+        assert f"fail their checksum in {part}" in server.log
+
+
+@pytest.mark.parametrize(
+    ("harm", "cause"), [(flip_last_byte, "changed"), (lambda path: os.truncate(path, 100), "was truncated")]
+)
+def test_a_pack_that_changes_under_the_server_stops_it(printed, tmp_path, harm, cause):
     with Server(*printed) as server:
         server.complete(PROMPTS[0])
         harm(tmp_path / "attached/pack" / PART)
         with pytest.raises(OSError):
             server.complete(PROMPTS[0])
         assert server.process.wait(30) == 1
-        assert f"{PART} changed while it was being served" in server.log
+        assert f"{PART} {cause} while it was being served" in server.log
 
 
 def test_without_the_plug_in_nothing_runs(printed, programs, toys):

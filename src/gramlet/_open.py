@@ -7,7 +7,7 @@ from gramlet._arguments import Location
 from gramlet._attach.attached import attached_pack, attached_tables
 from gramlet._attach.backbone import Backbone
 from gramlet._hub import is_hub_id
-from gramlet._pack import parts
+from gramlet._pack import page_checksums
 from gramlet._pack.manifest import MANIFEST, PACK_FOLDER, read_manifest
 from gramlet._pack.pack import Pack, describe, open_pack, up_to
 from gramlet._progress import Odometer, Progress
@@ -40,21 +40,24 @@ def inspect(pack: Location, *, level: int | None = None, revision: str | None = 
 
 
 def verify(
-    pack: Location, *, level: int | None = None, revision: str | None = None, progress: Progress | None = None
+    pack: Location,
+    *,
+    level: int | None = None,
+    revision: str | None = None,
+    progress: Progress | None = None,
+    add_checksums: bool = False,
 ) -> None:
     """Read every byte of a pack, and raise if any differs from what was written. Options are as in `open`.
 
     Of an attached model, the pack must be the one that was attached, and the backbone's files complete.
+    `add_checksums` writes the page checksums that a pack lacks. They make its first lookups from disk quick.
     """
     opened, model = _open(pack, None, level, revision)
     if model and not model.gguf:
         Backbone(model, opened)
     advance = Odometer(sum(table.rows for table in opened.values()), progress)
     for entry in opened._manifest.tables:
-        for block in range(entry.blocks):
-            for tier in range(len(entry.tiers)):
-                parts.read_block(opened.path, entry, tier, block)
-            advance(len(entry.block_range(block)))
+        page_checksums.verify_table(opened.path, entry, add_checksums, advance)
 
 
 def _open(

@@ -284,7 +284,8 @@ def test_nothing_is_overwritten_unasked(source, expected, tmp_path):
 
     (tmp_path / "clean" / "README.md").write_text("mine")
     gramlet.compress(source, tmp_path / "clean", bits=1, overwrite=True)
-    assert set(contents(tmp_path / "clean")) == {*expected, "README.md"} - {"table-000.part-001.safetensors"}
+    second_part = {"table-000.part-001.safetensors", "table-000.part-001.crc32"}
+    assert set(contents(tmp_path / "clean")) == {*expected, "README.md"} - second_part
 
 
 def test_a_bad_row_outside_the_sample_is_named(tmp_path):

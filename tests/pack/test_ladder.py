@@ -126,7 +126,7 @@ def test_a_deeper_tier_that_fails_raises(pack):
     table = pack["t"].to("ram", deeper="disk")
     os.truncate(pack.path / "table-000.deeper-001.safetensors", 0)
     assert table.lookup(IDS[256:], level=1).any()
-    with pytest.raises(GramletError, match="could not read t"):
+    with pytest.raises(GramletError, match=r"deeper-001\.safetensors was truncated"):
         table.lookup(IDS, level=2)
 
 

@@ -86,7 +86,6 @@ def test_a_pack_of_deepseeks_size_opens_and_reads_far_rows(tmp_path, rng):
         described.tables[0].origin, tensors=(manifest.SourceTensor("t", "F32", 384_006_168, None),)
     )
     entry = replace(described.tables[0], rows=384_006_168, tiers=(files,), origin=origin)
-    (tmp_path / "manifest.json").write_bytes(manifest.dump_manifest(replace(described, tables=(entry,))))
     ids = np.array([2**31 // 66, 2**32 // 66, 2**32 // 66 + 1, 2**26 - 1, 2**26, 384_006_167], np.int32)
     for index, part in enumerate(files):
         layout = parts.part_layout(entry, 0, index)
@@ -97,7 +96,15 @@ def test_a_pack_of_deepseeks_size_opens_and_reads_far_rows(tmp_path, rng):
                 if row // 2**26 == index:
                     file.seek(len(layout.header) + row % 2**26 * 66)
                     file.write(record)
-    assert np.array_equal(gramlet.open(tmp_path)["t"].lookup(ids), every_row(small["t"]))
+    checksums = [["0" * 8] * len(entry.part_range(index)[:: entry.block_rows]) for index in range(6)]
+    for block in (ids // entry.block_rows).tolist():  # the others are never read
+        index, place = entry.locate(block)
+        checksums[index][place] = manifest.crc32(parts.read_unchecked(tmp_path, entry, 0, block))
+    files = tuple(replace(part, crc32="".join(own)) for part, own in zip(files, checksums, strict=True))
+    described = replace(described, tables=(replace(entry, tiers=(files,)),))
+    (tmp_path / "manifest.json").write_bytes(manifest.dump_manifest(described))
+    with pytest.warns(UserWarning, match="no page checksums"):
+        assert np.array_equal(gramlet.open(tmp_path)["t"].lookup(ids), every_row(small["t"]))
 
 
 def swap(first, second):
@@ -150,6 +157,8 @@ def test_damage_is_named_on_opening(damage, message, pack):
         lambda table: table["origin"]["tensors"][0].update(rows=599),
         lambda table: table["origin"]["tensors"][0].update(dtype="F7"),
         lambda table: table.pop("tiers"),
+        lambda table: table["tiers"][0][0].update(crc32="not hex!"),
+        lambda table: table["tiers"][0][0].update(crc32="00000000"),
         lambda table: table.update(rows=600.0),
         lambda table: table.update(errors=[10**400]),
         lambda table: table.update(means=[]),

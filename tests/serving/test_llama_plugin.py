@@ -67,7 +67,7 @@ def test_under_sanitizers_it_reads_pythons_rows_and_survives_any_descriptor(tmp_
             assert read(describe(staged, False, level), every) == table.lookup(every, level=level).tobytes()
     assert int(read(describe(staged, False, None), mode="fuzz").split()[0]) > 100  # most of it is matrices
 
-    descriptor = describe(pack, False, None)
+    descriptor, resident = describe(pack, False, None), describe(pack, True, None)
     refused, served = map(int, read(descriptor, mode="fuzz").split())
     assert refused > 2000 and served > 20
     assert "row 1033 is not among" in read(descriptor, [5, 1033], status=REFUSED)
@@ -78,7 +78,8 @@ def test_under_sanitizers_it_reads_pythons_rows_and_survives_any_descriptor(tmp_
         damaged = bytearray(original)
         damaged[rng.integers(len(damaged))] ^= 1 << rng.integers(8)
         path.write_bytes(damaged)
-        assert str(path) in read(descriptor, status=REFUSED)
+        assert str(path) in read(descriptor, np.arange(1033), status=REFUSED)
+        assert str(path) in read(resident, status=REFUSED)
         path.write_bytes(original)
 
 

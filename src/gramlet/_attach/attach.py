@@ -31,7 +31,7 @@ from gramlet._files import (
     write_json,
     write_text,
 )
-from gramlet._pack.manifest import CALIBRATIONS, MANIFEST, PACK_FOLDER, dump_manifest, read_manifest
+from gramlet._pack.manifest import MANIFEST, PACK_FOLDER, dump_manifest, read_manifest
 from gramlet._pack.pack import Pack, open_pack
 from gramlet._progress import Odometer, Progress
 from gramlet._sources.models import is_adapter, located_name, portable_name, require_config, side_files
@@ -120,7 +120,7 @@ def _place_pack(pack: Pack, folder: Path, link: Callable[[Path, Path], None]) ->
         write_text(dump_manifest(pack._manifest).decode(), folder / MANIFEST)
     else:
         link(pack.path / MANIFEST, folder / MANIFEST)
-    for file in (*pack._manifest.files, *(path.name for path in pack.path.glob(CALIBRATIONS))):
+    for file in pack._manifest.files_among(path.name for path in pack.path.iterdir()):
         link(pack.path / file, folder / file)
 
 

@@ -7,11 +7,10 @@ replaced_tensors.json          how the source stored the tables, for `decompress
 pack/
 """
 
-import fnmatch
 from typing import Any
 
 from gramlet._errors import GramletError
-from gramlet._pack.manifest import CALIBRATIONS, MANIFEST, PACK_FOLDER, read_manifest
+from gramlet._pack.manifest import MANIFEST, PACK_FOLDER, read_manifest
 from gramlet._pack.pack import Pack, up_to
 from gramlet._sources.config import setting
 from gramlet._sources.stores import fetch_all
@@ -51,6 +50,6 @@ def attached_pack(checkpoint: Checkpoint, threads: int | None = None, level: int
     if {entry.name: entry.id for entry in manifest.tables} != tables:
         raise GramletError(f"{folder} is not the pack that was attached to {checkpoint}: attach it again")
     stored = (file.removeprefix(f"{PACK_FOLDER}/") for file in checkpoint.store.files)
-    wanted = (*up_to(level, manifest).files, *fnmatch.filter(stored, CALIBRATIONS))
+    wanted = up_to(level, manifest).files_among(stored)
     fetch_all(checkpoint.store, (f"{PACK_FOLDER}/{file}" for file in wanted))
     return Pack(folder, threads, level)

@@ -1,12 +1,23 @@
 """`gramlet verify`."""
 
+from typing import Annotated
+
+from typer import Option
+
 import gramlet
 from gramlet._cli.display import meter
 from gramlet._cli.options import FirstLevel, PackPath, Revision
 
 
-def verify(pack: PackPath, level: FirstLevel = None, revision: Revision = None) -> None:
+def verify(
+    pack: PackPath,
+    level: FirstLevel = None,
+    revision: Revision = None,
+    add_checksums: Annotated[
+        bool, Option("--add-checksums", help="Write the page checksums that the pack lacks.")
+    ] = False,
+) -> None:
     """Check every byte of a pack against its checksums."""
     with meter("verifying") as progress:
-        gramlet.verify(pack, level=level, revision=revision, progress=progress)
+        gramlet.verify(pack, level=level, revision=revision, progress=progress, add_checksums=add_checksums)
     print(f"{pack} is whole.")

@@ -2,8 +2,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-class ReadFault(Exception): ...
-
 class Codec:
     def __init__(
         self,
@@ -41,7 +39,7 @@ class Table:
         isa: str,
         code: Codec | Basis,
         means: Means,
-        tiers: Sequence[tuple[Sequence[np.ndarray], int, bool]],
+        tiers: Sequence[tuple[Sequence[np.ndarray | tuple[object, ...]], int]],
         begin: int,
         end: int,
         shard: bool,
@@ -63,10 +61,10 @@ class Table:
         out: int,
         threads: int,
         /,
-    ) -> bool: ...
+    ) -> None: ...
     def multiply(
         self, ids: np.ndarray, queries: np.ndarray, shifts: np.ndarray, out: np.ndarray, threads: int, /
-    ) -> bool: ...
+    ) -> None: ...
     def pool(
         self,
         count: int,
@@ -79,7 +77,7 @@ class Table:
         out: int,
         threads: int,
         /,
-    ) -> bool: ...
+    ) -> None: ...
     def prefetch(
         self, count: int, ids: int, wide_ids: bool, levels: int, wide_levels: bool, level: int, /
     ) -> None: ...

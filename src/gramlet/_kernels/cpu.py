@@ -33,7 +33,26 @@ class Encoded(NamedTuple):
 class Tier(NamedTuple):
     parts: Sequence[np.ndarray]  # each uint8 [rows, bytes]
     first_row: int = 0
-    mapped: bool = False  # from disk
+
+
+class PartFile(NamedTuple):
+    """The C++ struct PartDescriptor."""
+
+    table: str
+    path: bytes
+    header: bytes
+    first_row: int
+    rows: int
+    block_rows: int
+    checksums: list[int]
+    page_checksums: bytes  # a path, or empty
+
+
+class MappedTier(NamedTuple):
+    """Its records are checked as they are first read. Damage raises OSError."""
+
+    parts: Sequence[PartFile]
+    row_bytes: int
 
 
 def isa() -> str:
@@ -74,7 +93,7 @@ def split_tiers(levels: int, records: np.ndarray) -> list[np.ndarray]:
     return [np.ascontiguousarray(tier) for tier in np.hsplit(records, [size]) if tier.shape[1]]
 
 
-def gatherer(coding: Coding, tiers: Sequence[Tier], ids: range, shard: bool) -> _native.Table:
+def gatherer(coding: Coding, tiers: Sequence[Tier | MappedTier], ids: range, shard: bool) -> _native.Table:
     """Serves `ids`. For any other id, a `shard` gives zeros and a whole table raises IndexError."""
     exact_ids, exact_rows = coding.exact or (np.empty(0, np.int64), np.empty(0, np.float32))
     served = ids.start, ids.stop, shard

@@ -60,10 +60,8 @@ class DeviceReader:
 
     def _allocate(self, tier: int, rows: int) -> Tensor:
         shape = rows, self._entry.row_bytes(tier)
-        if self._placements[tier] == "pinned":
-            parts.require_ram(self._entry, shape[0] * shape[1])
-            if self.device.type == "cuda":
-                return torch.from_numpy(pinned.allocate(shape, self.device))
+        if self._placements[tier] == "pinned" and self.device.type == "cuda":
+            return torch.from_numpy(pinned.allocate(shape, self.device))
         try:
             return torch.empty(shape, dtype=torch.uint8, device=self.device)
         except torch.OutOfMemoryError:

@@ -1,5 +1,7 @@
 """A table's rows as a CPU decodes them, from RAM or from disk."""
 
+import warnings
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,8 +11,7 @@ import numpy as np
 from gramlet._codecs.basis import Basis
 from gramlet._errors import GramletError, RowIdError
 from gramlet._kernels import cpu
-from gramlet._kernels._native import ReadFault
-from gramlet._pack import parts
+from gramlet._pack import page_checksums, parts
 from gramlet._pack.buffers import (
     bad_level,
     checked_ids,
@@ -39,24 +40,25 @@ class HostReader:
         self._folder, self._entry, self._threads = folder, entry, threads
         self._width, self._levels = entry.width, entry.levels
         tiers = [
-            cpu.Tier([parts.map_part(folder, entry, tier, part) for part in range(len(files))], mapped=True)
+            cpu.MappedTier(parts.part_files(folder, entry, tier), entry.row_bytes(tier))
             if placements[tier] == "disk"
             else cpu.Tier([parts.load_rows(folder, entry, tier, served, threads)], served.start)
-            for tier, files in enumerate(entry.tiers)
+            for tier in range(len(entry.tiers))
         ]
-        self._mapped = [part for tier in tiers if tier.mapped for part in tier.parts]
         self._coding = read_coding(folder, entry)
-        self.kernel = cpu.gatherer(self._coding, tiers, served, shard)
+        try:
+            self.kernel = cpu.gatherer(self._coding, tiers, served, shard)
+        except OSError as error:
+            raise self._explained(error) from None
+        on_disk = [tier for tier, place in enumerate(placements) if place == "disk"]
+        self._advice = page_checksums.advice(folder, [entry], on_disk)
         runs = len(self._coding.means.starts), len(entry.basis.starts) if entry.basis else 1
         self.can_multiply = max(*runs, entry.slices) == 1 and not shard
 
     def prefetch(self, ids: Any, level: Any) -> None:
         ids, address, count, wide = checked_ids(ids)
         _levels, depths = self._depths(ids, level)
-        try:
-            self.kernel.prefetch(count, address, wide, *depths)
-        except (IndexError, ValueError) as error:
-            raise self._explained(error) from None
+        self._run(self.kernel.prefetch, count, address, wide, *depths)
 
     def read(self, ids: Any, out: Any, level: Any, refining: bool) -> Any:
         ids, address, count, wide = checked_ids(ids)
@@ -65,12 +67,9 @@ class HostReader:
         if out is None:
             out = new_rows(ids, shape)
         output, out_address = checked_output(out, shape)
-        try:
-            request = count, address, wide, *depths, refining, output, out_address, self._threads
-            if self.kernel.lookup(*request):  # some gain was zero
-                self._require_whole()
-        except (IndexError, ValueError, ReadFault) as error:
-            raise self._explained(error) from None
+        self._run(
+            self.kernel.lookup, count, address, wide, *depths, refining, output, out_address, self._threads
+        )
         return out
 
     def pool(self, ids: Any, offsets: Any, weights: Any, mode: str) -> Any:
@@ -91,11 +90,7 @@ class HostReader:
         shape = len(offsets) - 1, self._width
         out = new_rows(ids, shape)
         _, out_address = checked_output(out, shape)
-        try:
-            if self.kernel.pool(count, address, wide, self._levels, *bags, out_address, self._threads):
-                self._require_whole()
-        except (IndexError, ReadFault) as error:
-            raise self._explained(error) from None
+        self._run(self.kernel.pool, count, address, wide, self._levels, *bags, out_address, self._threads)
         return out
 
     def multiply(self, vectors: Any) -> Any:
@@ -103,11 +98,7 @@ class HostReader:
         ids, mean, matrix, exact_ids, exact_rows = self._factors
         queries = vectors.contiguous() if matrix is None else vectors @ matrix.T
         out = vectors.new_empty(len(vectors), len(ids))
-        try:
-            if self.kernel.multiply(ids, queries, vectors @ mean, out, self._threads):
-                self._require_whole()
-        except ReadFault as error:
-            raise self._explained(error) from None
+        self._run(self.kernel.multiply, ids, queries, vectors @ mean, out, self._threads)
         return out if exact_ids is None else out.index_copy_(1, exact_ids, vectors @ exact_rows.T)
 
     @cached_property
@@ -119,10 +110,14 @@ class HostReader:
         arrays = np.arange(self._entry.rows), means.vectors[0], matrix, *(exact or (None, None))
         return tuple(None if array is None else torch.tensor(array, device="cpu") for array in arrays)
 
-    def _require_whole(self) -> None:
-        """Past the end of a file that shrank, the rest of its last page reads as zeros and not as a fault."""
-        if any(map(parts.is_cut_short, self._mapped)):
-            raise ReadFault
+    def _run(self, kernel: Callable[..., None], *arguments: Any) -> None:
+        if self._advice:  # not on opening, since the table may be on its way to RAM
+            advice, self._advice = self._advice, None
+            warnings.warn(advice, stacklevel=4)
+        try:
+            kernel(*arguments)
+        except (IndexError, ValueError, OSError) as error:
+            raise self._explained(error) from None
 
     def _depths(self, ids: Any, level: Any) -> tuple[Any, tuple[int, bool, int]]:
         """The array to keep alive, and the kernel's arguments: its address and type, or else one level."""
@@ -144,6 +139,4 @@ class HostReader:
             )
         if isinstance(error, ValueError):
             return bad_level(error, self._entry)
-        return GramletError(
-            f"could not read {self._entry.name}: a file in {self._folder} was truncated, or its disk failed"
-        )
+        return GramletError(str(error))

@@ -4,8 +4,9 @@ import hashlib
 import json
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal, cast
 
@@ -36,10 +37,15 @@ FileName = Annotated[str, Matching(r"[\w-][\w.-]*\.safetensors")]  # never a pat
 @dataclass(frozen=True)
 class Part:
     file: FileName
-    crc32: str  # eight hex digits for each block
+    crc32: Annotated[str, Matching("([0-9a-f]{8})*")]  # eight digits for each block
 
     def checksum(self, block: int) -> str:
         return self.crc32[8 * block : 8 * block + 8]
+
+    @property
+    def page_checksums(self) -> str:
+        """A file that the first release neither writes nor needs."""
+        return f"{self.file.removesuffix('.safetensors')}.crc32"
 
 
 @dataclass(frozen=True)
@@ -241,6 +247,15 @@ class Manifest:
     @property
     def files(self) -> list[str]:
         return [file for table in self.tables for file in table.files]
+
+    @property
+    def page_checksums(self) -> list[str]:
+        return [part.page_checksums for table in self.tables for parts in table.tiers for part in parts]
+
+    def files_among(self, stored: Iterable[str]) -> list[str]:
+        """`files`, and those of `stored` that a pack may have besides."""
+        pages = set(self.page_checksums)
+        return [*self.files, *(file for file in stored if file in pages or fnmatchcase(file, CALIBRATIONS))]
 
 
 def crc32(data: Any) -> str:

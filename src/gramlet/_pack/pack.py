@@ -1,6 +1,5 @@
 """A whole pack: opening it, and describing it."""
 
-import fnmatch
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -11,7 +10,7 @@ from gramlet._errors import GramletError, UnknownTableError
 from gramlet._hub import is_hub_id
 from gramlet._hub.repository import Repository
 from gramlet._kernels import cpu
-from gramlet._pack.manifest import CALIBRATIONS, MANIFEST, Manifest, TableEntry, read_manifest
+from gramlet._pack.manifest import MANIFEST, Manifest, TableEntry, read_manifest
 from gramlet._pack.table import Table
 
 
@@ -77,8 +76,7 @@ def _locate(pack: Location, revision: str | None, level: int | None) -> Path:
     if MANIFEST not in repository.files:
         raise GramletError(f"{pack} is not a pack: it has no {MANIFEST}")
     folder = repository.fetch(MANIFEST).parent
-    calibrations = fnmatch.filter(repository.files, CALIBRATIONS)
-    repository.fetch_all([*up_to(level, read_manifest(folder)).files, *calibrations])
+    repository.fetch_all(up_to(level, read_manifest(folder)).files_among(repository.files))
     return folder
 
 

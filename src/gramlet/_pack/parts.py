@@ -1,15 +1,14 @@
 """The safetensors files that hold a table's records."""
 
-import mmap
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, cast
 
 import numpy as np
 
 from gramlet._errors import GramletError
-from gramlet._files import Layout, TensorSpec, format_bytes, safetensors_layout
+from gramlet._files import Layout, TensorSpec, safetensors_layout
+from gramlet._kernels.cpu import PartFile
 from gramlet._pack.manifest import TableEntry, crc32
 from gramlet._threads import map_ahead
 
@@ -38,12 +37,6 @@ def part_layout(table: TableEntry, tier: int, part: int) -> Layout:
     )
 
 
-def is_cut_short(records: np.ndarray) -> bool:
-    """Whether the file behind `map_part`'s records has shrunk since."""
-    mapping = cast(Any, records).base.base.obj  # past the flat array and its memoryview
-    return bool(mapping.size() < len(mapping))
-
-
 def block_offset(table: TableEntry, tier: int, block: int) -> tuple[str, int]:
     """The file that holds a block, and where."""
     part, place = table.locate(block)
@@ -51,18 +44,20 @@ def block_offset(table: TableEntry, tier: int, block: int) -> tuple[str, int]:
     return table.tiers[tier][part].file, start + place * table.block_rows * table.row_bytes(tier)
 
 
-def map_part(folder: Path, table: TableEntry, tier: int, part: int) -> np.ndarray:
-    """Records [rows, bytes], backed by the file. Reads the header alone."""
-    path, layout = existing(folder, table.tiers[tier][part].file), part_layout(table, tier, part)
-    if (size := path.stat().st_size) != layout.size:
-        fault = "truncated" if size < layout.size else "too long"
-        raise GramletError(f"the pack is damaged: {path} is {fault}, with {size:,} bytes for {layout.size:,}")
-    with path.open("rb") as stream:
-        mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-    mapping.madvise(mmap.MADV_RANDOM)  # read-ahead would fetch thousands of rows for each one wanted
-    if mapping[: len(layout.header)] != layout.header:
-        raise GramletError(f"the pack is damaged: {path} has the header of another part, or a broken one")
-    return np.frombuffer(mapping, np.uint8, offset=len(layout.header)).reshape(-1, table.row_bytes(tier))
+def part_files(folder: Path, table: TableEntry, tier: int) -> list[PartFile]:
+    return [
+        PartFile(
+            table.name,
+            os.fsencode(existing(folder, part.file)),
+            part_layout(table, tier, number).header,
+            table.part_range(number).start,
+            len(table.part_range(number)),
+            table.block_rows,
+            np.frombuffer(bytes.fromhex(part.crc32), ">u4").tolist(),
+            os.fsencode(pages) if (pages := folder / part.page_checksums).exists() else b"",
+        )
+        for number, part in enumerate(table.tiers[tier])
+    ]
 
 
 def read_unchecked(folder: Path, table: TableEntry, tier: int, block: int) -> np.ndarray:
@@ -102,17 +97,8 @@ def stream_rows(
     return map_ahead(read, blocks, readers, ahead=2 * readers)
 
 
-def require_ram(table: TableEntry, needed: int) -> None:
-    if needed > (installed := os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE):
-        raise GramletError(
-            f"{table.name} needs {format_bytes(needed)} of RAM, and this machine has "
-            f"{format_bytes(installed)}: serve it from disk"
-        )
-
-
 def load_rows(folder: Path, table: TableEntry, tier: int, wanted: range, threads: int) -> np.ndarray:
     """Records [rows, bytes] in RAM, each checked."""
-    require_ram(table, len(wanted) * table.row_bytes(tier))
     records = np.empty((len(wanted), table.row_bytes(tier)), np.uint8)  # NumPy asks for huge pages
     for start, block in stream_rows(folder, table, tier, wanted, threads):
         records[start : start + len(block)] = block

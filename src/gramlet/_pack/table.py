@@ -8,6 +8,7 @@ from gramlet._errors import GramletError
 from gramlet._pack.host_reader import HostReader
 from gramlet._pack.manifest import TableEntry
 from gramlet._pack.placement import Placements, resolve
+from gramlet._pack.ram import require_ram_for
 
 if TYPE_CHECKING:
     from gramlet._pack.device_reader import DeviceReader
@@ -40,6 +41,7 @@ class Table:
         self._placements, self._shard = placements, shard
         self.device: Any = gpu or "cpu"
         served = range(entry.rows) if shard is None else shard
+        require_ram_for(entry, placements, len(served))
         self._reader: HostReader | DeviceReader
         if gpu is None:
             self._reader = HostReader(folder, entry, placements, served, shard is not None, threads)

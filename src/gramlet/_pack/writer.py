@@ -26,7 +26,7 @@ from gramlet._files import (
     write_at,
 )
 from gramlet._kernels.cpu import Encoded, split_tiers
-from gramlet._pack import parts
+from gramlet._pack import page_checksums, parts
 from gramlet._pack.manifest import (
     CALIBRATIONS,
     MANIFEST,
@@ -39,7 +39,7 @@ from gramlet._pack.manifest import (
 )
 
 JOURNAL = "journal.jsonl"
-DATA_FILE = re.compile(r"table-\d+\.(part-\d+|deeper-\d+|means|basis|exact|fit)\.safetensors")
+DATA_FILE = re.compile(r"table-\d+\.(part-\d+|deeper-\d+|means|basis|exact|fit)\.(safetensors|crc32)")
 
 
 def part_name(table: int, tier: int, part: int) -> str:
@@ -138,6 +138,7 @@ class PackWriter:
         for tier, records in enumerate(tiers):
             file, offset = parts.block_offset(table, tier, block)
             write_at(self.staging / file, offset, records)
+            page_checksums.write_block(self.staging, table, tier, block, records)
         checksums = list(map(crc32, tiers))
         self._note(Written(index, block, checksums, encoded.energy, encoded.squared_errors, *provenance))
 
@@ -157,14 +158,15 @@ class PackWriter:
         tables = tuple(self._finished(index, table) for index, table in enumerate(self.draft.tables))
         manifest = replace(self.draft, tables=tables)
         self.write_file(MANIFEST, dump_manifest(manifest))
-        for file in (*manifest.files, MANIFEST):
+        files = [*manifest.files, *manifest.page_checksums]
+        for file in (*files, MANIFEST):
             sync(self.staging / file)
         (self.out / MANIFEST).unlink(missing_ok=True)
         sync(self.out)
         _remove_data_files(self.out)
         for outdated in self.out.glob(CALIBRATIONS):
             outdated.unlink()
-        for file in manifest.files:
+        for file in files:
             (self.staging / file).replace(self.out / file)
         write_card(manifest)
         sync(self.out)
@@ -205,7 +207,7 @@ class PackWriter:
             journal.write_text(json.dumps(self._job))
             entries = []
         elif not (self.out / MANIFEST).exists():  # killed while moving files into place, perhaps
-            for file in self.draft.files:
+            for file in (*self.draft.files, *self.draft.page_checksums):
                 if (self.out / file).exists() and not (self.staging / file).exists():
                     (self.out / file).replace(self.staging / file)
         for table in self.draft.tables:
@@ -215,10 +217,12 @@ class PackWriter:
         # After a power cut the journal may be ahead of the data, so trust only what reads back.
         for entry in {(fields[0], fields[1]): Written(*fields) for fields in entries}.values():
             table = self.draft.tables[entry.table]
-            found = (
+            found = [
                 parts.read_unchecked(self.staging, table, t, entry.block) for t in range(len(table.tiers))
-            )
+            ]
             if list(map(crc32, found)) == entry.crc32:
+                for tier, records in enumerate(found):
+                    page_checksums.write_block(self.staging, table, tier, entry.block, records)
                 self.written[entry.table, entry.block] = entry
 
     def _difference(self, job: dict[str, Any]) -> str:

@@ -21,7 +21,7 @@ void expect(bool condition, const char* claim) {
 struct Stored {
   static constexpr int kPartRows = 16;
 
-  Stored(const std::vector<uint8_t>& records, int levels, bool mapped) {
+  Stored(const std::vector<uint8_t>& records, int levels) {
     const int row_bytes = records.size() / kRows, size = row_bytes / levels;
     for (int tier = 0; tier < std::min(2, levels); ++tier) {
       const int skipped = tier * size, kept = tier ? row_bytes - size : size;
@@ -30,7 +30,7 @@ struct Stored {
         for (size_t row = 0; row < part.size() / kept; ++row)
           std::memcpy(&part[row * kept], &records[(first + row) * row_bytes + skipped], kept);
       }
-      tiers.push_back({{parts[tier].begin(), parts[tier].end()}, size_t(kept), kFirstRow, mapped});
+      tiers.push_back({{parts[tier].begin(), parts[tier].end()}, size_t(kept), int64_t(kFirstRow)});
     }
   }
 
@@ -111,14 +111,14 @@ class Exercise {
     absorb(records.data(), records.size());
     absorb(squares.data(), squares.size() * sizeof(double));
 
-    const Stored stored(records, code.levels, draw_.below(2));
+    const Stored stored(records, code.levels);
     look_up({backend_, code, means, stored.tiers, kShard}, code.levels, 45);
   }
 
   void look_up_random_records(const Code& code, int slices, int count = 45) {
     const CodeShape shape = shape_of(code);
     const int width = slices * shape.width;
-    const Stored stored{draw_.records(shape, slices), shape.levels, draw_.below(2) == 1};
+    const Stored stored{draw_.records(shape, slices), shape.levels};
     look_up({backend_, code, draw_.means(width), stored.tiers, kShard, slices, draw_.exact_rows(width)},
             shape.levels, count);
   }
@@ -150,7 +150,7 @@ class Exercise {
     std::vector<uint8_t> records = draw_.records(shape_of(code), 1);
     for (size_t end = records.size(); end; end -= record_bytes)
       records[end - 1] = (records[end - 1] & kCentred >> 8) | 0x3c;  // gains of 1/128 to 1/32
-    const Stored stored(records, levels, false);
+    const Stored stored(records, levels);
     const Means means = draw_.means(width, 1);
     const Table table(backend_, code, means, stored.tiers, kWhole);
 
@@ -212,7 +212,7 @@ class Exercise {
     const bool plain = draw_.below(4) == 0;
     const Codec codec = draw_.codec(width, 1 + draw_.below(4), 16);
     const CodeShape shape = plain ? shape_of(codec) : shape_of(parts.build());
-    const Stored stored(draw_.records(shape, slices), shape.levels, false);
+    const Stored stored(draw_.records(shape, slices), shape.levels);
     Means means = draw_.means(slices * width);
     ExactRows exact = draw_.exact_rows(slices * width);
     Served served = kShard;

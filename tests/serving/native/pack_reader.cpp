@@ -6,7 +6,7 @@
 #include <iterator>
 #include <random>
 
-#include "ggml/crc32.h"
+#include "crc32.h"
 #include "ggml/pack.h"
 
 using namespace gramlet;

@@ -1,6 +1,5 @@
 """Describe a pack to the plug-in. `csrc/ggml/descriptor.cpp` reads the same fields in the same order."""
 
-import os
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,12 +9,13 @@ import numpy as np
 
 from gramlet._codecs.basis import Basis
 from gramlet._codecs.program import Program
+from gramlet._kernels.cpu import PartFile
 from gramlet._pack import parts
 from gramlet._pack.manifest import TableEntry
 from gramlet._pack.pack import Pack
 from gramlet._pack.side_files import read_coding
 
-VERSION = 2  # of a file that is made again for each run, so the plug-in reads no other
+VERSION = 3  # of a file that is made again for each run, so the plug-in reads no other
 
 
 def describe(pack: Pack, resident: bool, level: int | None) -> bytes:
@@ -28,13 +28,10 @@ def describe(pack: Pack, resident: bool, level: int | None) -> bytes:
 def _table(folder: Path, entry: TableEntry, level: int) -> bytes:
     coding = read_coding(folder, entry)
     means, (exact_ids, exact_rows) = coding.means, coding.exact or ((), ())
-    tiers = [
-        _list([_part(folder, entry, tier, part) for part in range(len(files))])
-        for tier, files in enumerate(entry.tiers)
-    ]
+    tiers = [_list([*map(_part, parts.part_files(folder, entry, tier))]) for tier in range(len(entry.tiers))]
     return b"".join(
         [
-            _numbers(entry.rows, entry.block_rows),
+            _numbers(entry.rows),
             _basis(coding.code)
             if isinstance(coding.code, Basis)
             else _numbers(False) + _codec(coding.code, entry.slice_width),
@@ -63,14 +60,12 @@ def _basis(basis: Basis) -> bytes:
     )
 
 
-def _part(folder: Path, entry: TableEntry, tier: int, number: int) -> bytes:
-    part = entry.tiers[tier][number]
+def _part(part: PartFile) -> bytes:
     return b"".join(
         [
-            _text(os.fsencode(folder / part.file)),
-            _text(parts.part_layout(entry, tier, number).header),
-            _numbers(len(entry.part_range(number))),
-            _array(np.frombuffer(bytes.fromhex(part.crc32), ">u4"), "<u4"),
+            _text(part.table.encode()) + _text(part.path) + _text(part.header),
+            _numbers(part.first_row, part.rows, part.block_rows),
+            _array(part.checksums, "<u4") + _text(part.page_checksums),
         ]
     )
 

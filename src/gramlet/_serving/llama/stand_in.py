@@ -7,13 +7,15 @@ descriptor                      named by the stand-in's first bytes
 
 import hashlib
 import os
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
 from gramlet._errors import GramletError
 from gramlet._files import format_bytes, locked, replacing
 from gramlet._kernels import _native
-from gramlet._pack import parts
+from gramlet._pack import page_checksums
+from gramlet._pack.ram import require_ram
 from gramlet._serving.llama.descriptor import describe
 from gramlet._serving.options import Options
 from gramlet._sources.gguf.attached import own_pack
@@ -50,7 +52,9 @@ def complete(model: Checkpoint, options: Options) -> Completed:
                 f"level {options.level} is out of range: {entry.name} has levels 1 to {entry.levels}"
             )
     if options.placement == "ram":
-        parts.require_ram(entries[0], sum(entry.packed_bytes for entry in entries))
+        require_ram(str(pack.path), sum(entry.packed_bytes for entry in entries))
+    elif advice := page_checksums.advice(pack.path, entries):
+        warnings.warn(advice, stacklevel=2)
     descriptor = describe(pack, options.placement == "ram", options.level)
 
     splits = [model.store.fetch(file).absolute() for file in model.splits]

@@ -49,5 +49,6 @@ def own_pack(model: Checkpoint, threads: int | None = None, level: int | None = 
     manifest = read_manifest(folder)
     if [entry.id for entry in manifest.tables] != ids:
         raise GramletError(f"{folder} is not the pack that was attached to {model}: attach it again")
-    fetch_all(model.store, (f"{PACK_FOLDER}/{file}" for file in up_to(level, manifest).files))
+    stored = (file.removeprefix(f"{PACK_FOLDER}/") for file in model.store.files)
+    fetch_all(model.store, (f"{PACK_FOLDER}/{file}" for file in up_to(level, manifest).files_among(stored)))
     return Pack(folder, threads, level)
