@@ -99,3 +99,19 @@ def world(tmp_path_factory):
     from worlds import make_world
 
     return functools.cache(lambda kind: make_world(tmp_path_factory.mktemp(kind), kind))
+
+
+@pytest.fixture(scope="session")
+def attached(compressed, tmp_path_factory):
+    """`attached(kind)`: the folder of `compressed(kind)` on its pack. Tests share it: edit copies."""
+    return functools.cache(lambda kind: gramlet.attach(*compressed(kind), tmp_path_factory.mktemp(kind)))
+
+
+@pytest.fixture
+def registered(monkeypatch):
+    """`gramlet.register()`, for one test."""
+    monkeypatch.setattr("gramlet._serving.run._registered", [])
+    monkeypatch.setattr("gramlet._serving.run._served", set())
+    monkeypatch.setattr("gramlet._models.stock._registered", [])
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    gramlet.register()

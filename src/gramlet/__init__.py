@@ -1,9 +1,11 @@
 """Train, compress and serve the n-gram memory tables of language models.
 
-The names in `__all__` are the whole public interface; modules that begin with an underscore may change.
+The public interface is `__all__`, `Embedding` and `EmbeddingBag`. Modules with an underscore may change.
 """
 
+from importlib import import_module
 from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
 
 from gramlet._adapters import add_memory
 from gramlet._adapters.config import EngramConfig
@@ -23,6 +25,10 @@ from gramlet._pack.table import Table
 from gramlet._plan.plan import plan
 from gramlet._serving.run import register, run
 from gramlet._training.train import train
+
+if TYPE_CHECKING:
+    from gramlet._models.bags import EmbeddingBag as EmbeddingBag
+    from gramlet._models.modules import Embedding as Embedding
 
 __version__ = version("gramlet")
 __all__ = [
@@ -47,3 +53,16 @@ __all__ = [
     "train",
     "verify",
 ]
+
+# Their base classes are torch's, so they wait to be asked for, and `import *` leaves them out.
+_TORCH_MODULES = {"Embedding": "gramlet._models.modules", "EmbeddingBag": "gramlet._models.bags"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _TORCH_MODULES:
+        raise AttributeError(f"module 'gramlet' has no attribute {name!r}")
+    return getattr(import_module(_TORCH_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_TORCH_MODULES]

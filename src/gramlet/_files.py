@@ -97,6 +97,15 @@ def replacing(target: Path) -> Iterator[Path]:
             shutil.rmtree(draft.parent, ignore_errors=True)  # NFS keeps the open lock's file for a moment
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    """A file that outlives its source, and takes no room if both are on one disk."""
+    try:
+        os.link(source.resolve(strict=True), target)
+    except OSError:
+        require_space(target, source.stat().st_size)
+        shutil.copyfile(source, target)
+
+
 def write_text(text: str, path: Path) -> None:
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8")

@@ -11,6 +11,19 @@ from gramlet._gaterq import calibration
 from gramlet._models.loading import kept_tables, load_with_tables
 from gramlet._pack.placement import resolve
 from gramlet._sources.models import is_adapter, open_model
+from gramlet._sources.tensors import Checkpoint
+
+# Of `from_pretrained`. load_model finds the files itself, runs no code of theirs, and guesses no weight.
+STOCK_ONLY = (
+    "subfolder",
+    "variant",
+    "gguf_file",
+    "state_dict",
+    "trust_remote_code",
+    "ignore_mismatched_sizes",
+    "output_loading_info",
+)
+STOCK_ONLY_ON_THE_HUB = ("token", "cache_dir", "force_download", "local_files_only", "proxies")
 
 
 def load_model(
@@ -28,6 +41,7 @@ def load_model(
     revision: str | None = None,
     trust_pack: bool = False,
     base: Any = None,
+    **options: Any,
 ) -> Any:
     """A model that reads its tables from a pack. The original tables are neither allocated nor downloaded.
 
@@ -47,6 +61,7 @@ def load_model(
         revision: a branch, tag or commit, for a checkpoint on the Hub.
         trust_pack: accept the pack although the checkpoint's rows are absent or unreadable.
         base: for an adapter, the loaded model to add it to; by default, the one that it names is loaded.
+        options: go to transformers' `from_pretrained`, such as `quantization_config` or `offload_folder`.
 
     On a pack, the model's `pack_tables` are its tables by name, whose counters say what was read.
     """
@@ -58,6 +73,7 @@ def load_model(
             "without a bits_read above 1", policy=policy != "damage", recompute_gate=not recompute_gate
         )
     source = open_model(checkpoint, revision)
+    options = {"dtype": dtype, "device_map": device_map, "base": base, **_passed_on(source, options)}
     if base is not None and not is_adapter(source):
         raise GramletError(f"`base` is the model for an adapter, and {source} is not an adapter")
     if pack is None and not attached_tables(source):
@@ -70,7 +86,7 @@ def load_model(
             threads=threads,
             trust_pack=trust_pack,
         )
-        return load_with_tables(source, {}, dtype=dtype, device_map=device_map, base=base)
+        return load_with_tables(source, {}, **options)
 
     # A budget of one bit is level 1 alone: it needs neither thresholds nor the deeper files.
     opened = matching_pack(source, pack, threads, trust_pack, level=1 if bits_read == 1 else None)
@@ -82,7 +98,7 @@ def load_model(
         thresholds = stored.thresholds(policy, bits_read, errors)
     tables = {name: table.to(placement, deeper=deeper) for name, table in opened.items()}
     others = kept_tables(source, tables, placement, threads)
-    model = load_with_tables(source, tables | others, dtype=dtype, device_map=device_map, base=base)
+    model = load_with_tables(source, tables | others, **options)
     if refined:
         from gramlet._gaterq.refinement import set_budget
         from gramlet._gaterq.sites import require_sites
@@ -90,3 +106,13 @@ def load_model(
         set_budget(require_sites(model, tables), stored, thresholds, policy, recompute_gate)
     model.pack_tables = tables
     return model
+
+
+def _passed_on(source: Checkpoint, options: dict[str, Any]) -> dict[str, Any]:
+    for name in STOCK_ONLY + (STOCK_ONLY_ON_THE_HUB if source.store.revision else ()):
+        if options.get(name):
+            raise GramletError(
+                f"load_model does not take {name}. For that, attach the pack, call `gramlet.register()`, "
+                "and use transformers' own `from_pretrained`"
+            )
+    return options

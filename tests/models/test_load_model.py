@@ -18,8 +18,8 @@ from stock_models import (
 
 import gramlet
 from gramlet import GramletError
-from gramlet._models import modules
 from gramlet._models.loading import load_tokenizer, load_with_tables
+from gramlet._pack import projection
 from gramlet._sources.models import open_model
 
 
@@ -33,7 +33,7 @@ class ZeroTable:
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_pack_gives_the_logits_and_text_of_the_stock_model_on_decoded_rows(kind, compressed, monkeypatch):
-    monkeypatch.setattr(modules, "HEAD_CHUNK_VALUES", 50 * 32)  # two whole chunks and a part
+    monkeypatch.setattr(projection, "CHUNK_VALUES", 50 * 32)  # two whole chunks and a part
     checkpoint, pack = compressed(kind)
     model, expected = gramlet.load_model(checkpoint, pack.path), stock_on_decoded_rows(checkpoint, pack)
     model.tie_weights()
@@ -190,10 +190,15 @@ def test_a_token_outside_the_vocabulary(kind, compressed):
             model(torch.tensor([[5, token]]))
 
 
-def test_a_model_cannot_be_saved_without_its_table(compressed, tmp_path):
-    checkpoint, pack = compressed("qwen_exp")
-    with pytest.raises(GramletError, match="gramlet attach"):
-        gramlet.load_model(checkpoint, pack.path).save_pretrained(tmp_path)
+def test_other_keywords_go_to_from_pretrained(compressed, tmp_path):
+    checkpoint, pack = compressed("llama_tied")
+    model = gramlet.load_model(checkpoint, pack, attn_implementation="eager", rms_norm_eps=0.5)
+    assert (model.config._attn_implementation, model.config.rms_norm_eps) == ("eager", 0.5)
+    offloaded = gramlet.load_model(checkpoint, pack, device_map={"model": "disk", "lm_head": "cpu"})
+    assert_same_logits(offloaded, stock_on_decoded_rows(checkpoint, pack))
+    for name in ("trust_remote_code", "subfolder", "ignore_mismatched_sizes"):
+        with pytest.raises(GramletError, match=f"does not take {name}"):
+            gramlet.load_model(checkpoint, pack, **{name: True})
 
 
 def test_without_torch_attach_works_and_load_model_names_the_extra(compressed, tmp_path):

@@ -10,13 +10,12 @@ from typing import Any
 
 from gramlet._arguments import Location
 from gramlet._attach.attached import (
-    ATTACHMENT,
     GUARD_FILE,
     GUARD_TENSOR,
     LEFT_OUT,
-    VERSION,
     attached_tables,
     left_out_tensors,
+    with_attachment,
 )
 from gramlet._attach.backbone import Backbone, table_tensors
 from gramlet._attach.gguf import GgufBackbone, check_gguf_match
@@ -26,6 +25,7 @@ from gramlet._cards.kinds import attached_card, attached_gguf_card
 from gramlet._errors import GramletError
 from gramlet._files import (
     explain_full_disk,
+    link_or_copy,
     replacing,
     require_space,
     write_json,
@@ -78,9 +78,9 @@ def _attach_gguf(
     check_gguf_match(source, opened, trust_pack)
     backbone = GgufBackbone(source, opened)
     with _drafting(target, backbone.bytes_to_copy) as folder:
-        _place_pack(opened, folder / PACK_FOLDER, _link_or_copy)
+        _place_pack(opened, folder / PACK_FOLDER, link_or_copy)
         attached_gguf_card(opened._manifest, credit_of(source)).write(folder)
-        backbone.place(folder, _link_or_copy, progress)
+        backbone.place(folder, link_or_copy, progress)
 
 
 def _attach_safetensors(
@@ -153,11 +153,7 @@ def _attached_config(source: Checkpoint, pack: Pack, target: Path) -> dict[str, 
     match config.get("base"):
         case {"name": str(name)} if is_adapter(source):
             config["base"]["name"] = portable_name(located_name(name, Path(str(source))), target)
-    config.pop("transformers_weights", None)  # would point transformers past the index
-    text_model = config["text_config"] if isinstance(config.get("text_config"), dict) else config
-    tables = {entry.name: entry.id for entry in pack._manifest.tables}
-    text_model[ATTACHMENT] = {"version": VERSION, "path": PACK_FOLDER, "tables": tables}
-    return config
+    return with_attachment(config, pack._manifest)
 
 
 def _link(source: Path, target: Path) -> None:
@@ -166,12 +162,3 @@ def _link(source: Path, target: Path) -> None:
         os.link(source.resolve(strict=True), target)
     except OSError:
         target.symlink_to(source.resolve(strict=True))
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    """The splits of a GGUF are deleted together, so the result must not depend on any of them."""
-    try:
-        os.link(source.resolve(strict=True), target)
-    except OSError:
-        require_space(target, source.stat().st_size)
-        shutil.copyfile(source, target)

@@ -7,10 +7,12 @@ replaced_tensors.json          how the source stored the tables, for `decompress
 pack/
 """
 
+from pathlib import Path
 from typing import Any
 
 from gramlet._errors import GramletError
-from gramlet._pack.manifest import MANIFEST, PACK_FOLDER, read_manifest
+from gramlet._files import read_json
+from gramlet._pack.manifest import MANIFEST, PACK_FOLDER, Manifest, read_manifest
 from gramlet._pack.pack import Pack, up_to
 from gramlet._sources.config import setting
 from gramlet._sources.stores import fetch_all
@@ -20,6 +22,24 @@ ATTACHMENT, VERSION = "ngram_pack", 1
 # Stock loaders run on a table that is merely absent, but all refuse an index that lists an absent file.
 GUARD_TENSOR, GUARD_FILE = "ngram_pack", "tables-are-in-a-pack--load-with-gramlet.safetensors"
 INDEX, LEFT_OUT = f"model{INDEX_SUFFIX}", "replaced_tensors.json"
+
+
+def with_attachment(config: dict[str, Any], manifest: Manifest) -> dict[str, Any]:
+    """`config`, changed into that of a checkpoint whose pack has this manifest."""
+    config.pop("transformers_weights", None)  # would point transformers past the index
+    config.pop(ATTACHMENT, None)
+    text_model = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    tables = {entry.name: entry.id for entry in manifest.tables}
+    text_model[ATTACHMENT] = {"version": VERSION, "path": PACK_FOLDER, "tables": tables}
+    return config
+
+
+def is_attached_folder(folder: Path) -> bool:
+    """By the guard or by the config, so that one which has lost the other is no ordinary checkpoint."""
+    if not (folder / INDEX).is_file():
+        return False
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    return GUARD_FILE.encode() in (folder / INDEX).read_bytes() or setting(config, ATTACHMENT) is not None
 
 
 def attached_tables(checkpoint: Checkpoint) -> dict[str, str]:

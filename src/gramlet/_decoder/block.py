@@ -51,7 +51,11 @@ class Attention(nn.Module):
             heads = [tensor.float() for tensor in heads]
         with torch.autocast("cpu", enabled=False):
             attended = F.scaled_dot_product_attention(
-                heads[0], heads[1], heads[2], timeline.visible, enable_gqa=keys.shape[2] < queries.shape[2]
+                heads[0],
+                heads[1],
+                heads[2],
+                timeline.visible,
+                enable_gqa=bool(keys.shape[2] < queries.shape[2]),
             )
         return _inject(self.o_proj(attended.transpose(1, 2).flatten(-2)), injections, "o")
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from gramlet._evaluation import tables as computed
 from gramlet._memory.tables import Table, TableEmbedding
-from gramlet._models.modules import TableHead
+from gramlet._models.head import TableHead
 
 
 class Switchboard:

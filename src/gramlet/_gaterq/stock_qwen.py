@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from gramlet._gaterq.scores import Site
 from gramlet._memory.gated import refined_keys, signed_root_gate
-from gramlet._memory.layer import Memory, projection_gains
+from gramlet._memory.layer import projection_gains
 from gramlet._memory.qwen import convolution_norms
 from gramlet._memory.tables import TableEmbedding
 from gramlet._transformers import PLE_PARTS, TRANSFORMERS
@@ -19,8 +19,8 @@ from gramlet._transformers import PLE_PARTS, TRANSFORMERS
 def qwen_sites(model: nn.Module) -> Iterator[Site]:
     """Hooks each PLE layer that reads a `Table`."""
     for layer in model.modules():
-        table = getattr(getattr(layer, "ple_embedding", None), "ngram_embedding", None)
-        if isinstance(table, TableEmbedding) and not isinstance(layer, Memory):
+        embedding = getattr(getattr(layer, "ple_embedding", None), "ngram_embedding", None)
+        if isinstance(table := getattr(embedding, "rows", None), TableEmbedding):
             yield _QwenHooks(layer, table).site
 
 

@@ -126,7 +126,7 @@ def projection_gains(project: Callable[[Tensor], Tensor], heads: int, embedding:
 
     They are measured by calling the projection, which works however its weight is quantised.
     """
-    basis = torch.eye(heads * embedding.embedding_dim).to(embedding.weight)
+    basis = torch.eye(heads * embedding.embedding_dim).to(embedding.like)
     values = project(basis.unflatten(1, (heads, -1))).float()
     return values.view(heads, -1).square().sum(dim=1).div(embedding.embedding_dim).sqrt()
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gramlet._errors import GramletError
+from gramlet._memory.weight import CompiledWeight, Weight
 
 INITIAL_ROW_RMS = 0.1
 DRAWN_ROWS = 2**14  # at a time
@@ -46,24 +47,30 @@ class TableEmbedding(nn.Module):
     By default that is the table's own `device`, or the CPU if it names none.
     """
 
-    weight: Tensor
+    like: Tensor  # empty: it follows `model.to(...)`, and gives the rows their type
 
     def __init__(self, table: Table, device: torch.device | str | None = None) -> None:
         super().__init__()
         self.table = table
+        self.level: int | None = None  # of a ladder; None reads them all
         self.refiner: Refiner | None = None  # set only in layers that go on to call its `refine`
         self.table_device = torch.device(device or getattr(table, "device", "cpu"))
         self.num_embeddings, self.embedding_dim = table.rows, table.width
-        # Holds no rows. It follows `model.to(...)`, and transformers asks it for a device and a type.
-        self.register_buffer("weight", torch.empty(0, table.width, device="cpu"), persistent=False)
+        self.register_buffer("like", torch.empty(0, device="cpu"), persistent=False)
+
+    @property
+    def weight(self) -> Any:
+        new = CompiledWeight if torch.compiler.is_compiling() else Weight.of
+        return new(self.read, (self.num_embeddings, self.embedding_dim), self.like)
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.refiner.first_rows(ids) if self.refiner else self.read(ids)
 
-    def read(self, ids: Tensor, **options: Any) -> Tensor:
-        dtype = self.weight.dtype
-        rows = torch.empty(*ids.shape, self.embedding_dim, dtype=lookup_type(dtype), device=self.table_device)
-        self.table.lookup(ids.to(self.table_device), out=rows, **options)
+    def read(self, ids: Tensor, level: int | None = None) -> Tensor:
+        dtype, placed = self.like.dtype, ids.to(self.table_device)
+        rows = placed.new_empty((*ids.shape, self.embedding_dim), dtype=lookup_type(dtype))
+        options = {"level": level or self.level} if level or self.level else {}
+        self.table.lookup(placed, out=rows, **options)
         return rows.to(ids.device, dtype)
 
     def extra_repr(self) -> str:

@@ -22,6 +22,7 @@ from gramlet._memory.gated import cut_after_eos
 from gramlet._memory.layer import Lookups, Memory, Shape, Sizes
 from gramlet._memory.tables import INITIAL_ROW_RMS, NewTable, TableEmbedding, check_shape, refiner_of
 from gramlet._memory.timeline import Timeline
+from gramlet._pack.tracing import refuse_blind_recording
 from gramlet._sources.config import Config, setting
 
 NORM_EPS = 1e-5
@@ -242,6 +243,7 @@ class Signal:
     def __init__(self, memory: XGram, window: Tensor) -> None:
         """`window` is [batch, new, reach]: each token and its predecessors, newest first; -1 for none."""
         self._memory, self._positions = memory, window.shape[:-1]
+        refuse_blind_recording("X-GRAM")
         distinct, places = window.flatten(0, -2).T.unique(return_inverse=True)
         self._window = places.contiguous()
         self._tokens = distinct.cpu().numpy()  # -1 reads nothing, and so stands for zeros

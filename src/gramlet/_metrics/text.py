@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from gramlet._errors import GramletError
 from gramlet._memory.tables import TableEmbedding
 from gramlet._metrics.metric import Metric, normalised
+from gramlet._models.head import TableHead
 from gramlet._models.loading import load_tokenizer, load_with_tables
-from gramlet._models.modules import TableHead
 from gramlet._sources.matrix import Matrix
 from gramlet._sources.tensors import Checkpoint
 from gramlet._text.inputs import window_length

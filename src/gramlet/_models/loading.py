@@ -24,21 +24,22 @@ def load_with_tables(
     dtype: Any = None,
     device_map: Any = None,
     base: Any = None,
+    **options: Any,
 ) -> Any:
     """The model, with `tables` in place of those that `find_tables` names so. Only shapes are checked."""
     backbone, dtype = Backbone(source, tables), _float_type(dtype)
     _check_device(device_map)
     tables = {**tables, **kept_tables(source, tables)}
+    options = {"dtype": dtype, "device_map": device_map, **options}
+    options = {name: value for name, value in options.items() if value is not None}
     if is_adapter(source):
-        return _load_adapter(backbone, tables, dtype, device_map, base)
+        return _load_adapter(backbone, tables, base, options)
     folder = fetch_side_files(source)
     if source.config.get("model_type") == DECODER_TYPE:
-        return _load_decoder(backbone, folder, tables, dtype, device_map)
-    from gramlet._models.transformers_models import load_pretrained, read_config
+        return _load_decoder(backbone, folder, tables, **options)
+    from gramlet._models.transformers_models import load_pretrained
 
-    config = read_config(source, folder)  # an unknown model is refused before its weights are fetched
-    weights = {backbone.local_file(file): tensors for file, tensors in backbone.files.items()}
-    return load_pretrained(source, config, folder, weights, tables, dtype, device_map)
+    return load_pretrained(backbone, folder, tables, options)
 
 
 def kept_tables(
@@ -83,13 +84,20 @@ def _check_device(device_map: Any) -> None:
 
 
 def _load_decoder(
-    backbone: Backbone, folder: Path, tables: Mapping[str, "Table"], dtype: Any, device_map: Any
+    backbone: Backbone,
+    folder: Path,
+    tables: Mapping[str, "Table"],
+    dtype: Any = None,
+    device_map: Any = None,
+    **others: Any,
 ) -> Any:
     import torch
 
     from gramlet._decoder.checkpoint import load_decoder
 
     source = backbone.checkpoint
+    if others:
+        raise GramletError(f"{source} is gramlet's own decoder, which does not take {', '.join(others)}")
     try:
         device = torch.device("cpu" if device_map is None else device_map)
     except (RuntimeError, TypeError) as error:
@@ -98,16 +106,16 @@ def _load_decoder(
 
 
 def _load_adapter(
-    backbone: Backbone, tables: Mapping[str, "Table"], dtype: Any, device_map: Any, base: Any
+    backbone: Backbone, tables: Mapping[str, "Table"], base: Any, options: Mapping[str, Any]
 ) -> Any:
     from gramlet._adapters.storage import load_adapter
 
     source = backbone.checkpoint
     if base is None:
-        base = load_with_tables(_base_of(source), {}, dtype=dtype, device_map=device_map)
-    elif dtype is not None or device_map is not None:
+        base = load_with_tables(_base_of(source), {}, **options)
+    elif options:
         raise GramletError(
-            "dtype and device_map say how to load the base model, and `base` is loaded already"
+            f"{' and '.join(options)} would say how to load the base model, and `base` is loaded already"
         )
     return load_adapter(base, source, _only_weights(backbone), tables)
 

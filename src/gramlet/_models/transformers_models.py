@@ -1,24 +1,26 @@
-"""transformers' own classes and loader, with tables swapped in while the model is still without memory."""
+"""The transformers class that a checkpoint names, loaded with no remote code and no random weight."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 import transformers
-from safetensors import safe_open
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from gramlet._attach.backbone import Backbone
 from gramlet._errors import GramletError
 from gramlet._families.discovery import FAMILIES
-from gramlet._memory.tables import Table, TableEmbedding, check_shape
-from gramlet._models.modules import TableHead, check_reads_table, check_token_ids, serve_embedding
+from gramlet._memory.tables import Table
+from gramlet._models import stock
+from gramlet._models.modules import check_token_ids
+from gramlet._models.swap import Swap
 from gramlet._sources import tensors
 from gramlet._sources.config import setting
-from gramlet._transformers import parameter_paths, supports_quantization, tied_pairs, untie
+from gramlet._transformers import supports_quantization
 
 
-def read_config(source: tensors.Checkpoint, folder: Path) -> PreTrainedConfig:
+def _read_config(source: tensors.Checkpoint, folder: Path) -> PreTrainedConfig:
     model_type = source.config.get("model_type")
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
         _refuse_unknown(source, f"model type {model_type!r}")
@@ -31,49 +33,27 @@ def read_config(source: tensors.Checkpoint, folder: Path) -> PreTrainedConfig:
         raise GramletError(f"transformers refuses the config.json of {source}: {error}") from error
     if not supported:
         _refuse_unknown(source, f"quantisation {quantization.get('quant_method')!r}")
-    _model_class(source, config)
     return config
 
 
 def load_pretrained(
-    source: tensors.Checkpoint,
-    config: PreTrainedConfig,
-    folder: Path,
-    files: Mapping[Path, Sequence[tensors.Tensor]],
-    tables: Mapping[str, Table],
-    dtype: Any,
-    device_map: Any,
-) -> PreTrainedModel:
-    """The model that `config` describes, from the backbone in `files` and the `tables`."""
-    stock, weights = _model_class(source, config), _map_weights(files)
-    served: dict[str, nn.Module] = {}
-
-    def build(model: PreTrainedModel, *arguments: Any, **options: Any) -> None:
-        stock.__init__(model, *arguments, **options)  # on the meta device
-        model.__class__ = stock
-        served.update(_serve_tables(model, tables, weights))
-
-    # transformers reads a class's module to choose its attention, and distrusts modules other than its own.
-    builder: Any = type(stock.__name__, (stock,), {"__init__": build, "__module__": stock.__module__})
-    model, report = builder.from_pretrained(
-        None,
-        config=config,
-        state_dict=weights,
-        generation_config=_generation_config(folder),
-        dtype=dtype,
-        device_map=device_map,
-        use_kernels=False,  # they are code from the Hub
-        ignore_mismatched_sizes=True,  # refused below, by name
-        output_loading_info=True,
-    )
+    backbone: Backbone, folder: Path, tables: Mapping[str, Table], options: Mapping[str, Any]
+) -> Any:
+    """Through `from_pretrained`, which takes `options`. What that would only warn of is an error here."""
+    source = backbone.checkpoint
+    kind: Any = _model_class(source, _read_config(source, folder))  # refused before any weight is fetched
+    options = {
+        "use_kernels": False,  # they are code from the Hub
+        **options,
+        "ignore_mismatched_sizes": True,  # refused below, by name
+        "output_loading_info": True,
+    }
+    with stock.swapping(Swap(backbone, tables, strict=True)):
+        model, report = kind.from_pretrained(folder, **options)
     _check_loaded(source, report)
-    for name, module in served.items():
-        check_reads_table(module, name)
     model.name_or_path = model.config.name_or_path = str(source)
-    if isinstance(embedding := model.get_input_embeddings(), nn.Embedding | TableEmbedding):
+    if isinstance(embedding := model.get_input_embeddings(), nn.Embedding):
         embedding.register_forward_pre_hook(check_token_ids)
-    if tables:
-        model.save_pretrained = _refuse_saving
     return model
 
 
@@ -85,55 +65,6 @@ def _model_class(source: tensors.Checkpoint, config: PreTrainedConfig) -> type[P
     if not (isinstance(found, type) and issubclass(found, PreTrainedModel)):
         _refuse_unknown(source, f"architecture {(config.architectures or [config.model_type])[0]!r}")
     return found
-
-
-def _map_weights(files: Mapping[Path, Sequence[tensors.Tensor]]) -> dict[str, Tensor]:
-    """Views of the mapped files: nothing is read until transformers places it."""
-    weights: dict[str, Tensor] = {}
-    for path, stored in files.items():
-        with safe_open(path, framework="pt") as file:
-            weights |= {tensor.name: file.get_tensor(tensor.name) for tensor in stored}
-    return weights
-
-
-def _generation_config(folder: Path) -> transformers.GenerationConfig | None:
-    if (folder / "generation_config.json").is_file():
-        return transformers.GenerationConfig.from_pretrained(folder)
-    return None
-
-
-def _serve_tables(
-    model: PreTrainedModel, tables: Mapping[str, Table], stored: Collection[str]
-) -> dict[str, nn.Module]:
-    """Replace each table's module, and those tied to it that have no stored weight of their own."""
-    paths = parameter_paths(model, [*tables, *stored])
-    served = {paths[name]: (name, table) for name, table in tables.items()}
-    own_weight = set(paths.values())
-    for pair in tied_pairs(model):
-        for path, twin in (pair, pair[::-1]):
-            if twin in served and path not in own_weight:
-                served[path] = served[twin]
-    untie(model, served)
-    return {path: _serve(model, path, name, table) for path, (name, table) in served.items()}
-
-
-def _serve(model: PreTrainedModel, path: str, name: str, table: Table) -> nn.Module:
-    owner, _, parameter = path.rpartition(".")
-    module = dict(model.named_modules(remove_duplicate=False)).get(owner)
-    if module is None:
-        raise GramletError(f"cannot serve {name}: {type(model).__name__} has no module {owner}")
-    if parameter == "weight" and isinstance(module, nn.Embedding):
-        shape, replacement = module.weight.shape, serve_embedding(module, table)
-    elif parameter == "weight" and type(module) is nn.Linear and module is model.get_output_embeddings():
-        shape, replacement = module.weight.shape, TableHead(table, module.bias)
-    else:
-        raise GramletError(
-            f"cannot serve {name}: only embeddings and the output head can read a table, and {path} belongs "
-            f"to a {type(module).__name__}. `gramlet decompress` writes it as an ordinary tensor"
-        )
-    check_shape(name, table, shape)
-    model.set_submodule(owner, replacement)
-    return replacement
 
 
 def _check_loaded(source: tensors.Checkpoint, report: Mapping[str, Any]) -> None:
@@ -152,11 +83,4 @@ def _refuse_unknown(source: tensors.Checkpoint, what: str) -> NoReturn:
     raise GramletError(
         f"{source} has the {what}, which is unknown to transformers {transformers.__version__}; "
         f"gramlet runs no code from a checkpoint{advice if served else ''}"
-    )
-
-
-def _refuse_saving(*arguments: Any, **options: Any) -> NoReturn:
-    raise GramletError(
-        "this model holds no copy of its tables, and once saved it would load with random rows: "
-        "`gramlet attach` writes a checkpoint that runs on a pack"
     )

@@ -15,12 +15,16 @@ GPU_PLACEMENT = re.compile(r"pinned|cuda(:(0|[1-9][0-9]*))?")
 Placements = tuple[str, str]  # of level 1, and of a ladder's deeper levels
 
 
+def check_placement(place: str) -> None:
+    if place not in CPU_PLACEMENTS and not GPU_PLACEMENT.fullmatch(str(place)):
+        raise GramletError(f"unknown placement {place!r}: choose disk, ram, pinned, cuda or cuda:N")
+
+
 def resolve(placement: str, deeper: str | None = None) -> tuple[Placements, "torch.device | None"]:
     """Both tiers' placements, and the GPU that reads them, if one does."""
     placements = str(placement), str(deeper or placement)  # a torch.device will do
     for place in placements:
-        if place not in CPU_PLACEMENTS and not GPU_PLACEMENT.fullmatch(place):
-            raise GramletError(f"unknown placement {place!r}: choose disk, ram, pinned, cuda or cuda:N")
+        check_placement(place)
     on_cpu = [place in CPU_PLACEMENTS for place in placements]
     if all(on_cpu):
         return placements, None

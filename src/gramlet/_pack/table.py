@@ -1,25 +1,30 @@
 """A table turns row ids into rows."""
 
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
 
 from gramlet._arguments import warn_unused
 from gramlet._errors import GramletError
-from gramlet._pack.host_reader import HostReader
 from gramlet._pack.manifest import TableEntry
 from gramlet._pack.placement import Placements, resolve
-from gramlet._pack.ram import require_ram_for
+from gramlet._pack.reference import Reference, fingerprint, new_reader, publish
+from gramlet._pack.tracing import is_compiled_here, is_recorded
 
-if TYPE_CHECKING:
-    from gramlet._pack.device_reader import DeviceReader
+MAX_SLICED_VALUES = 2**30  # 4 GB: more than a slip of the hand should decode
+ITERATED_VALUES = 2**18  # at a time
 
 
 class Table:
     """One table of a pack, from `gramlet.open(path)[name]`. Its rows never change, and threads may share it.
 
+    It has `len` and indexes like a float32 matrix. A pickle holds the pack's absolute path and no rows.
+
     Attributes:
         name: the tensor's name in its checkpoint.
-        rows, width: the shape of the whole table.
+        rows, width: the `shape` of the whole table.
         levels: of a ladder; 1 for CP.
         error: Σ‖x − x̂‖² / Σ‖x‖² against the source, over all rows and with every level read.
         placement: "disk", "ram", "pinned", "cuda" or "cuda:N".
@@ -40,17 +45,15 @@ class Table:
         self._folder, self._entry, self._threads = folder, entry, threads
         self._placements, self._shard = placements, shard
         self.device: Any = gpu or "cpu"
-        served = range(entry.rows) if shard is None else shard
-        require_ram_for(entry, placements, len(served))
-        self._reader: HostReader | DeviceReader
-        if gpu is None:
-            self._reader = HostReader(folder, entry, placements, served, shard is not None, threads)
-        else:
-            from gramlet._pack import device_reader  # loads torch
+        self._on_gpu = gpu is not None
+        self._reader = new_reader(folder, entry, threads, placements, shard, gpu)
+        ends = None if shard is None else (shard.start, shard.stop)
+        self._reference = Reference(str(folder), entry.name, fingerprint(entry), threads, placements, ends)
+        self._key = publish(self._reference, self._reader)
 
-            self._reader = device_reader.DeviceReader(
-                folder, entry, placements, served, shard is not None, threads, gpu
-            )
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows, self.width
 
     def lookup(self, ids: Any, out: Any = None, *, level: Any = None) -> Any:
         """The rows of `ids`, of any shape, as float32 [..., width]: NumPy for NumPy, torch for torch.
@@ -58,11 +61,16 @@ class Table:
         `out` is filled and returned instead, and may be float32, float16 or bfloat16.
         `level` is how many of a ladder's levels to read: a number, or one per id. By default, all.
         """
+        if self._needs_operator(ids):
+            from gramlet._pack import operators
+
+            return operators.read(self._key, self.width, ids, out, level)
         return self._reader.read(ids, out, level, refining=False)
 
     def prefetch(self, ids: Any, *, level: Any = None) -> None:
         """Start reading these rows from disk, and return without waiting."""
-        self._reader.prefetch(ids, level)
+        if not is_recorded(ids):
+            self._reader.prefetch(ids, level)
 
     def to(self, placement: str, *, rows: range | None = None, deeper: str | None = None) -> "Table":
         """This table on "disk", or read whole and checked against its checksums into another placement.
@@ -98,6 +106,45 @@ class Table:
             "bits_read": self._entry.level_bits * records / max(lookups, 1),
         }
 
+    def __len__(self) -> int:
+        return self.rows
+
+    def __getitem__(self, index: Any) -> Any:
+        """By a number, a slice or ids, then perhaps by columns. Only a number counts from the end."""
+        index, *columns = index if isinstance(index, tuple) and index else (index,)
+        if len(columns) > 1 or not all(isinstance(column, int | np.integer | slice) for column in columns):
+            raise GramletError(
+                "a table takes an index of rows, and then perhaps one column or a slice of them"
+            )
+        if isinstance(index, slice):
+            chosen = range(self.rows)[index]
+            if len(chosen) * self.width > MAX_SLICED_VALUES:
+                raise GramletError(
+                    f"{len(chosen):,} rows of {self.name} pass the limit for one slice, "
+                    f"{MAX_SLICED_VALUES:,} values: take them in parts, or use `gramlet decompress`"
+                )
+            index = np.arange(chosen.start, chosen.stop, chosen.step)
+        elif isinstance(index, int | np.integer) and -self.rows <= index < 0:
+            index = self.rows + int(index)
+        rows = self.lookup(index)
+        return rows[..., columns[0]] if columns else rows
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        step = max(1, ITERATED_VALUES // self.width)
+        for start in range(0, self.rows, step):
+            yield from self[start : start + step]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a table's rows are decoded, so they are always a copy")
+        return np.asarray(self[:], dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopened, (vars(self._reference),)
+
+    def __copy__(self) -> "Table":
+        return self
+
     def __repr__(self) -> str:
         shard = "" if self._shard is None else f", rows={self._shard}"
         return f"Table({self.name!r}, {self.rows:,} x {self.width}, {self.placement}{shard})"
@@ -107,4 +154,15 @@ class Table:
 
     def _refine(self, ids: Any, out: Any, levels: Any) -> Any:
         """`out` holds level 1 already, so only the rows that go deeper are read."""
+        if self._needs_operator(ids):
+            return self.lookup(ids, out, level=levels)
         return self._reader.read(ids, out, levels, refining=True)
+
+    def _needs_operator(self, ids: Any) -> bool:
+        """A GPU's launch is an operator too, but it holds addresses, which must not leave this process."""
+        return is_recorded(ids) and not (self._on_gpu and is_compiled_here())
+
+
+def _reopened(reference: dict[str, Any]) -> Table:
+    """Pickles name this function."""
+    return Table(*Reference(**reference).arguments())

@@ -3,17 +3,16 @@
 from dataclasses import dataclass
 
 from gramlet._arguments import whole_number
-from gramlet._errors import GramletError
-from gramlet._pack.placement import CPU_PLACEMENTS
+from gramlet._pack.placement import check_placement
 
 
 @dataclass(frozen=True)
 class Options:
-    placement: str
+    placement: str | None  # None is "disk" for llama.cpp, and "ram" for transformers
     level: int | None
 
     def __post_init__(self) -> None:
-        if self.placement not in CPU_PLACEMENTS:
-            raise GramletError(f"placement must be {' or '.join(CPU_PLACEMENTS)}, not {self.placement!r}")
+        if self.placement is not None:
+            check_placement(self.placement)
         if self.level is not None:
             whole_number(self.level, "level")

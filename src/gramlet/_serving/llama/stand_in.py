@@ -44,6 +44,8 @@ def attached_model(path: str) -> Checkpoint | None:
 
 
 def complete(model: Checkpoint, options: Options) -> Completed:
+    if options.placement not in (None, "disk", "ram"):
+        raise GramletError(f"for llama.cpp the placement must be disk or ram, not {options.placement!r}")
     pack = own_pack(model, level=1 if options.level == 1 else None)
     entries = pack._manifest.tables
     for entry in entries:

@@ -38,7 +38,7 @@ class _Waiter:
 
 
 def after_import(name: str, then: Callable[[ModuleType], object]) -> None:
-    """Call `then` with the top-level module `name`, once: now, or as soon as it has been imported."""
+    """Call `then` with the module `name`, once: now, or as soon as it has been imported."""
     if module := sys.modules.get(name):
         then(module)
     else:
@@ -48,13 +48,11 @@ def after_import(name: str, then: Callable[[ModuleType], object]) -> None:
 def register_when_needed() -> None:
     request = json.loads(os.environ.get(VARIABLE, "{}"))
 
-    def register(_: ModuleType) -> None:
-        if not importlib.util.find_spec("gramlet"):
+    def register(library: ModuleType) -> None:
+        if importlib.util.find_spec("gramlet"):
+            importlib.import_module("gramlet._serving.run").serve_for_run(library, request["options"])
+        elif request.pop("modules", None):  # say it once
             print(f"gramlet: {sys.executable} has no gramlet, so it opens no attached model", file=sys.stderr)
-            return
-        serving = importlib.import_module("gramlet._serving.run")
-        if not serving._registered:  # a script's own call wins
-            serving.register(**request["options"])
 
-    for name in request.get("modules", ()):
+    for name in list(request.get("modules", ())):
         after_import(name, register)
