@@ -121,13 +121,35 @@ def test_a_pack_opens_from_the_hub(hub, tmp_path, rng):
     assert np.array_equal(every_row(gramlet.open("org/pack")["t"]), every_row(local["t"]))
 
 
-def test_a_file_is_resolved_once_until_its_address_expires(hub, published, pauses):
-    store = Repository("org/model")
+@pytest.mark.parametrize("status", [400, 403, 410])
+def test_a_file_is_resolved_once_until_its_address_expires(status, hub, published, pauses):
+    store, hub.expired = Repository("org/model"), status
     for signature in range(3):
         hub.signature = signature
         assert b"".join(copy_spans(store, "t.npy", [(n, 1) for n in range(99, 199)])) == published[99:199]
     assert [visit.host for visit in hub.visits].count("hub") == 1 + 3
     assert not any(pauses)
+
+
+def test_a_new_address_that_is_refused_is_not_waited_for(hub, published, pauses):
+    store = Repository("org/model")
+    store.read("t.npy", 0, 8)
+    hub.faults += [404] * 99
+    with pytest.raises(GramletError, match="404"):
+        store.read("t.npy", 8, 8)
+    assert pauses == [0]
+
+
+def test_a_client_that_another_thread_has_closed_is_replaced(hub, published, monkeypatch):
+    store, (closed, fresh) = (
+        Repository("org/model"),
+        [huggingface_hub.get_session(), huggingface_hub.get_session],
+    )
+    huggingface_hub.close_session()
+    clients = [closed]
+    monkeypatch.setattr(huggingface_hub, "get_session", lambda: clients.pop() if clients else fresh())
+    assert store.read("t.npy", 0, 8) == published[:8]
+    assert not clients
 
 
 def test_reads_are_in_flight_together(hub, published):

@@ -40,6 +40,7 @@ class MockHub:
         self.faults = []  # used up by the next downloads: a status, "drop" or "whole"
         self.token = None  # that every repository needs
         self.signature = 0  # raise it, and the addresses given so far expire
+        self.expired = 403  # the answer to those
         self.outage = None
         self.on_visit = lambda: None
         self.hosts = {name: _Host(self, name) for name in ("hub", "storage")}
@@ -130,7 +131,7 @@ class _Handler(BaseHTTPRequestHandler):
         if hub.outage and not (hub.outage == 403 and path.startswith("/api/")):
             return self._send(hub.outage)
         if self.server.name == "storage" and url.query != f"signature={hub.signature}":
-            return self._send(403)
+            return self._send(hub.expired)
         if self.server.name == "hub" and hub.token and token != f"Bearer {hub.token}":
             return self._send(401, headers={"X-Error-Code": "GatedRepo"})
         return self._route(hub, path)

@@ -24,7 +24,7 @@ def patiently(context: str, request: Callable[[], Answer], first_contact: bool =
     waited = 0.0
     for pause in _pauses():
         try:
-            return request()
+            return _on_shared_client(request)
         except hub_failures() as error:
             failure = f"{context}: {describe(error)}"
             if not is_outage(error, first_contact):
@@ -39,6 +39,16 @@ def patiently(context: str, request: Callable[[], Answer], first_contact: bool =
         if is_dismissed():
             break
     raise GramletError(failure)
+
+
+def _on_shared_client(request: Callable[[], Answer]) -> Answer:
+    """The Hub's library closes its one client when any thread fails to connect."""
+    try:
+        return request()
+    except RuntimeError as error:
+        if "client has been closed" not in str(error):
+            raise
+        raise ConnectionError("the connection was closed") from None
 
 
 def hub_failures() -> tuple[type[Exception], ...]:

@@ -7,8 +7,9 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urljoin, urlsplit
 
 from gramlet._errors import GramletError
@@ -20,11 +21,14 @@ from gramlet._threads import Workers, map_ahead
 
 WEIGHTS = (".safetensors", ".gguf", ".npy")
 DOWNLOADS = 8  # whole files at once, as in the Hub's own client
+EXPIRED = (400, 401, 404, 410)  # what some stores answer in place of 403, once a signature is too old
 
 
-class Address(NamedTuple):
+@dataclass
+class Address:
     url: str  # for a large file, a signed one on another host, good for about an hour
     size: int | None
+    has_served: bool = False
 
 
 class Repository:
@@ -117,6 +121,11 @@ class Repository:
                 address = self._addresses[file] = Address(urljoin(url, found.location), found.size)
             return address
 
+    def _forget(self, file: str, address: Address) -> None:
+        with self._resolving[file]:
+            if self._addresses.get(file) is address:  # or another thread has its successor already
+                del self._addresses[file]
+
     def _request_size(self, file: str) -> int:
         size = self._address(file).size
         return self._request(file, 0, 1)[1] if size is None else size
@@ -132,9 +141,13 @@ class Repository:
         headers |= {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
         timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
         with get_session().stream("GET", address.url, headers=headers, timeout=timeout) as response:
-            if response.status_code == 403 and self._addresses.get(file) is address:
-                self._addresses.pop(file, None)  # it has expired
+            has_expired = response.status_code in EXPIRED and not is_hub and address.has_served
+            if has_expired or response.status_code == 403:
+                self._forget(file, address)
+            if has_expired:
+                raise ConnectionError(f"the signed address has expired ({response.status_code})")
             response.raise_for_status()
+            address.has_served = True
             return _read_range(response, offset, length)
 
 
