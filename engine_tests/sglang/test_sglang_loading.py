@@ -2,6 +2,8 @@
 
 import pkgutil
 import shutil
+import subprocess
+import sys
 
 import pytest
 from sglang.srt.arg_groups.engram_config import EngramConfig
@@ -18,6 +20,8 @@ DEEPSEEK, QWEN = TOYS["deepseek"], TOYS["qwen"]
     ("given", "cause"),
     [
         ({"enable_memory_saver": True}, "--enable-memory-saver"),
+        ({"enable_nvidia_megakernel": True}, "--enable-nvidia-megakernel"),
+        ({"enable_amd_monokernel": True}, "--enable-amd-monokernel"),
         ({"enable_hi_engram": True}, "--enable-hi-engram"),
         ({"ple_offload_backend": "file"}, "--ple-offload-backend file"),
         ({"weight_cache_mode": "daemon"}, "--weight-cache-mode"),
@@ -63,6 +67,31 @@ def test_weights_cannot_be_updated():
     refusal = weight_updater._unsupported_derived_weight_cache_error
     assert "on a pack" in refusal(load(QWEN.folder("cp")))
     assert refusal(load(QWEN.folder("original"))) is None
+
+
+def test_weights_cannot_be_exported(tmp_path):
+    from sglang.srt.model_executor.model_runner_components.weight_exporter import WeightExporter
+
+    model = load(QWEN.folder("cp"))
+    exporter = WeightExporter(tp_rank=0, tp_size=1, gpu_id=0, get_model_path=str, get_model=lambda: model)
+    with pytest.raises(RuntimeError, match="cannot export"):
+        exporter.save_sharded_model(str(tmp_path))
+
+
+@pytest.mark.parametrize("is_imported_first", [False, True])
+def test_the_plug_in_hooks_the_loader_without_importing_it(is_imported_first):
+    program = f"""
+import sys
+from sglang.srt.plugins import load_plugins
+if {is_imported_first}:
+    import sglang.srt.weight_cache.ipc_loader
+load_plugins()
+assert "gramlet" in sys.modules and ("{seams.LOADER}" in sys.modules) == {is_imported_first}
+from sglang.srt.weight_cache.ipc_loader import _initialize_model
+assert _initialize_model is sys.modules["{seams.LOADER}"]._initialize_model
+assert hasattr(_initialize_model, "__wrapped__")
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_the_scheduler_stages_no_rows():

@@ -23,6 +23,7 @@ DEEPSEEK, QWEN = TOYS["deepseek"], TOYS["qwen"]
         ("cp", {"engram_config": {"use_thp": True}}, "use_thp in --engram-config"),
         ("cp", {"engram_config": {"embedding_across_dp": True}}, "embedding_across_dp in --engram-config"),
         ("cp", {"engram_config": None, "data_parallel_size": 2}, "dp_shared_memory"),
+        ("cp", {"monokernel": True}, "--monokernel"),
         ("cp", {"gramlet": {"bits_read": 1.5}}, "is a CP pack"),
         ("original", {"gramlet": {"bits_read": 1.5}}, "is not attached"),
         ("ladder", {"gramlet": {"bits": 1.5}}, "takes bits_read, deeper, policy"),
@@ -41,6 +42,7 @@ def test_a_setting_is_refused_before_any_worker_starts(kind, flags, cause):
     ("part", "name", "value", "cause"),
     [
         ("model_config", "enable_sleep_mode", True, "--enable-sleep-mode"),
+        ("parallel_config", "enable_elastic_ep", True, "--enable-elastic-ep"),
         ("engram_config", "disk_offload", True, "disk_offload"),
         ("engram_config", "peer_group_size", 2, "peer_group_size"),
     ],
@@ -102,6 +104,14 @@ def test_a_model_that_goes_round_the_seam_is_refused_and_keeps_its_guard(monkeyp
         load(configure(folder))
     with pytest.raises(FileNotFoundError, match=GUARD_FILE):
         default_loader.filter_duplicate_safetensors_files([], str(folder), "model.safetensors.index.json")
+
+
+def test_a_layer_with_a_gate_of_its_own_takes_no_budget(monkeypatch):
+    from vllm.models.deepseek_v41.nvidia import model
+
+    monkeypatch.setattr(model, "Engram", type("ShardedGate", (model.Engram,), {}))
+    with pytest.raises(GramletError, match="the gate of vLLM's ShardedGate"):
+        load(configure(DEEPSEEK.folder("ladder"), gramlet={"bits_read": 1.5}))
 
 
 def test_vllms_own_check_for_unloaded_weights_misses_nothing_of_the_memory(toy):

@@ -1,12 +1,14 @@
 """The one hook that every SGLang process gets. For a model without a pack, it only calls the stock code."""
 
 import importlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from gramlet._errors import GramletError
 from gramlet._pack.placement import resolve
 from gramlet._serving.attachment import Attachment, attached_config, refuse_any
+from gramlet._serving.deferred import wrap_once_imported
 from gramlet._serving.sglang import seams
 from gramlet._serving.sglang.seams import SGLANG
 
@@ -16,7 +18,10 @@ LOAD_FORMATS = ("auto", "safetensors", "fastsafetensors", "instanttensor")  # th
 def install() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    HookRegistry.register(seams.BUILD_MODEL.replace(":", "."), _build_model, HookType.AROUND)
+    if seams.LOADER in sys.modules:  # SGLang's registry also reaches the modules that imported the function
+        HookRegistry.register(seams.BUILD_MODEL.replace(":", "."), _build_model, HookType.AROUND)
+    else:
+        wrap_once_imported(SGLANG, seams.BUILD_MODEL, _build_model)
 
 
 def _build_model(stock: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -51,6 +56,7 @@ def _build_on_pack(
     model._derived_weight_cache_error = (
         "a model on a pack cannot update the weights that the pack was matched to"
     )
+    model._weight_export_error = "a model on a pack cannot export its weights, which lack the pack's tables"
     attachment.lift_guard(loader)
     SGLANG.log.info("Serving from the pack: %s", attachment)
     return model
@@ -68,7 +74,7 @@ def _placement(model_config: Any) -> str:
 def _refuse_flags(load_config: Any) -> None:
     from sglang.srt.runtime_context import get_exec, get_memory, get_model
 
-    offload, model = get_exec().offload, get_model()
+    offload, kernel, model = get_exec().offload, get_exec().kernel, get_model()
     engram = offload.engram_config
     load_format = getattr(load_config.load_format, "value", load_config.load_format)
     refuse_any(
@@ -81,6 +87,8 @@ def _refuse_flags(load_config: Any) -> None:
             "--enable-memory-saver: resuming would not bring its rows back": (
                 get_exec().features.enable_memory_saver
             ),
+            "--enable-nvidia-megakernel: it reads the table by itself": kernel.enable_nvidia_megakernel,
+            "--enable-amd-monokernel: its kernels replace the model's layers": kernel.enable_amd_monokernel,
             "--enable-hi-engram: it lies on the GPU or in pinned memory": get_memory().enable_hi_engram,
             "--ple-offload-backend file: use pinned": offload.ple_offload_backend != "pinned",
             "replication in --engram-config: each rank holds its own rows": engram

@@ -4,16 +4,18 @@ from gramlet._seams import Library, Seams
 
 SGLANG = Library("sglang", "1.0.1")
 
-_LOADER = "sglang.srt.model_loader.loader"
+LOADER = "sglang.srt.model_loader.loader"
 _ENGRAM = "sglang.srt.layers.engram"
 _QWEN = "sglang.srt.models.qwen4_exp"
 _FIELDS = "sglang.srt.arg_groups.fields"
 
-BUILD_MODEL = f"{_LOADER}:_initialize_model"
+BUILD_MODEL = f"{LOADER}:_initialize_model"
 LOADING: Seams = {
     BUILD_MODEL: "model_config load_config quant_config",
-    f"{_LOADER}:filter_duplicate_safetensors_files": "hf_weights_files hf_folder index_file allow_patterns",
+    f"{LOADER}:filter_duplicate_safetensors_files": "hf_weights_files hf_folder index_file allow_patterns",
     f"{_FIELDS}.exec_:ExecFeatures.enable_memory_saver": None,
+    f"{_FIELDS}.exec_:ExecKernel.enable_amd_monokernel": None,
+    f"{_FIELDS}.exec_:ExecKernel.enable_nvidia_megakernel": None,
     f"{_FIELDS}.exec_:ExecOffload.engram_config": None,
     f"{_FIELDS}.exec_:ExecOffload.ple_offload_backend": None,
     f"{_FIELDS}.memory:Memory.enable_hi_engram": None,

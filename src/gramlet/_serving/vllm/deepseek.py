@@ -60,6 +60,8 @@ class GatedEngram(GatedLayer):
     """Takes over the layer's forward, to refine the staged rows in place."""
 
     def __init__(self, layer: Engram, serving: Serving) -> None:
+        if type(layer) is not Engram:  # AMD's splits the projection among the ranks in another way
+            raise GramletError(f"GateRQ cannot work out the gate of vLLM's {type(layer).__name__}")
         super().__init__(layer, layer.embed_tokens.table, serving)
         self._stock_prepare, layer.prepare_embeddings = layer.prepare_embeddings, self._prepare
         self._stock_forward, layer.forward = layer.forward, self._forward

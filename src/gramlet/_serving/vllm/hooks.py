@@ -8,6 +8,7 @@ from gramlet._errors import GramletError
 from gramlet._pack.placement import resolve
 from gramlet._seams import replaced, wrap
 from gramlet._serving.attachment import attached_config
+from gramlet._serving.deferred import wrap_once_imported
 from gramlet._serving.vllm import seams
 from gramlet._serving.vllm.seams import VLLM
 from gramlet._serving.vllm.settings import gramlet_options, read_settings
@@ -16,11 +17,8 @@ from gramlet._serving.vllm.settings import gramlet_options, read_settings
 def install() -> None:
     from vllm.engine.arg_utils import EngineArgs
 
-    wrap(EngineArgs, "create_engine_config", _check_config)  # first, so that it can explain a failure below
-
-    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
-
-    wrap(BaseModelLoader, "create_model", _create_model)
+    wrap(EngineArgs, "create_engine_config", _check_config)
+    wrap_once_imported(VLLM, seams.CREATE_MODEL, _create_model)
 
 
 def _check_config(stock: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

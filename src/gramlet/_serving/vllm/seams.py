@@ -9,8 +9,9 @@ _ENGRAM = "vllm.models.deepseek_v41.common.engram:Engram"
 _PLE = "vllm.models.qwen4_exp.nvidia.ple_layer:Qwen4ExpPLELayer"
 _NGRAMS = "vllm.models.qwen4_exp.nvidia.ngram_embedding"
 
+CREATE_MODEL = f"{_LOADERS}.base_loader:BaseModelLoader.create_model"
 LOADING: Seams = {
-    f"{_LOADERS}.base_loader:BaseModelLoader.create_model": "self vllm_config model_config prefix",
+    CREATE_MODEL: "self vllm_config model_config prefix",
     f"{_LOADERS}.default_loader:filter_duplicate_safetensors_files": "hf_weights_files hf_folder index_file",
     f"{_LOADERS}.weight_utils:finalize_model_weights": "model target_device",
     f"{_LOADERS}.reload.types:WeightReloadValidator.validate_weight_reload": "self",
@@ -53,5 +54,7 @@ SETTINGS: Seams = {
         for name in ("cpu_offload", "disk_offload", "embedding_across_dp", "dp_shared_memory", "use_thp")
     },
     "vllm.config:EngramConfig.peer_group_size": None,
+    "vllm.config:KernelConfig.monokernel": None,
     "vllm.config:ModelConfig.enable_sleep_mode": None,
+    "vllm.config:ParallelConfig.enable_elastic_ep": None,
 }

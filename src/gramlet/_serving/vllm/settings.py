@@ -71,6 +71,12 @@ def _refuse_flags(vllm_config: Any) -> None:
             "--enable-sleep-mode: waking up would not bring its rows back": (
                 vllm_config.model_config.enable_sleep_mode
             ),
+            "--monokernel, or the decode_backend latency_specialized: it runs the layers by itself": (
+                vllm_config.kernel_config.monokernel
+            ),
+            "--enable-elastic-ep: a rank that joins takes its weights from the others, which send no rows": (
+                vllm_config.parallel_config.enable_elastic_ep
+            ),
             "dp_shared_memory, the default with data parallelism: set it to false in --engram-config, and "
             "each replica holds its own rows": engram.dp_shared_memory,
             **{
