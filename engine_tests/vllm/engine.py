@@ -42,6 +42,10 @@ def _join_ranks():
     initialize_model_parallel(RANKS, 1)
 
 
+def _keep_unpacked(layer, remove_weight):
+    layer.cpu_linear = _linear_in_fp32
+
+
 @contextmanager
 def pretend_gpu():
     from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
@@ -57,6 +61,10 @@ def pretend_gpu():
         ):
             stubs.enter_context(mock.patch.object(owner, name, return_value=result))
         stubs.enter_context(mock.patch.object(torch.nn.functional, "linear", _linear_in_fp32))
+        # Which compiled code vLLM would pack a weight with depends on the CPU.
+        stubs.enter_context(
+            mock.patch("vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm", _keep_unpacked)
+        )
         # The experts never run, and packing their weights takes compiled code.
         stubs.enter_context(mock.patch.object(UnquantizedFusedMoEMethod, "process_weights_after_loading"))
         yield
