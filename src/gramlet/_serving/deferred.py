@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gramlet._seams import Library, wrap
-from gramlet._serving.startup.gramlet_startup import after_import
+from gramlet._startup.gramlet_startup import after_import
 
 
 def wrap_once_imported(engine: Library, seam: str, around: Callable[..., Any]) -> None:
