@@ -21,6 +21,7 @@ from gramlet._adapters.memories import ADAPTERS, Adapter, adapter_of
 from gramlet._adapters.updates import choose_updates
 from gramlet._cards.credit import credit_by_name
 from gramlet._cards.kinds import adapter_card
+from gramlet._decoder.allowance import Allowance
 from gramlet._decoder.checkpoint import CONFIG, WEIGHTS, write_tensors
 from gramlet._errors import GramletError
 from gramlet._files import read_json, write_json
@@ -140,7 +141,8 @@ def load_adapter(model: Any, adapter: Checkpoint, weights: Path, tables: Mapping
             f"than {model.name_or_path or 'this one'}: {fault}"
         )
     require_no_memory(model)
-    with torch.random.fork_rng(devices=[]):  # the initial weights are overwritten; leave the caller's seed be
+    # The initial weights are overwritten, so leave the caller's seed be.
+    with torch.random.fork_rng(devices=[]), Allowance(weights, tables.values()):
         memory = ADAPTERS[config["model_type"]].unallocated(config, base.shape)
     for name, table in tables.items():
         if name not in memory.tables_by_name():

@@ -1,7 +1,7 @@
 """A trained decoder on disk: an ordinary checkpoint folder whose tables have their family's real names."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from gramlet._cards.kinds import trained_card
+from gramlet._decoder.allowance import Allowance
 from gramlet._decoder.architecture import FORMAT_VERSION
 from gramlet._decoder.decoder import Decoder
 from gramlet._errors import GramletError
@@ -57,11 +58,13 @@ def load_decoder(
             f"{folder} has checkpoint format {config.get('format_version')!r}, "
             f"but this gramlet reads format {FORMAT_VERSION}: upgrade gramlet"
         )
-    with torch.random.fork_rng(devices=[]):  # the initial weights are overwritten; leave the caller's seed be
+    tables, weights = tables or {}, weights or folder / WEIGHTS
+    # The initial weights are overwritten, so leave the caller's seed be.
+    with torch.random.fork_rng(devices=[]), Allowance(weights, tables.values()):
         model = Decoder(config, read_tokenizer(folder / TOKENIZER), unallocated_table)
-    for name, table in (tables or {}).items():
+    for name, table in tables.items():
         _replace_table(model, name, table)
-    model.load_state_dict(_read_weights(model, weights or folder / WEIGHTS), assign=True)
+    model.load_state_dict(_read_weights(model, weights, tables), assign=True)
     for memory in memories_of(model).values():
         memory.check_served_tables()
     return model.eval()
@@ -78,7 +81,7 @@ def _replace_table(model: Decoder, name: str, table: Table) -> None:
     model.set_submodule(name.removesuffix(".weight"), TableEmbedding(table))
 
 
-def _read_weights(model: Decoder, path: Path) -> dict[str, Tensor]:
+def _read_weights(model: Decoder, path: Path, served: Iterable[str]) -> dict[str, Tensor]:
     weights = {}
     try:
         with safe_open(path, framework="pt") as file:
@@ -92,6 +95,10 @@ def _read_weights(model: Decoder, path: Path) -> dict[str, Tensor]:
                 weights[name] = (
                     torch.cat([piece.flatten() for piece in pieces]).view_as(expected).to(expected.dtype)
                 )
+            described = {stored for name in (*weights, *served) for stored in model.stored_names(name)}
+            for name in file.offset_keys():
+                if name not in described and hasattr(model, name.partition(".")[0]):
+                    raise GramletError(f"{path} has {name}, and {CONFIG} describes a model without it")
     except (OSError, SafetensorError) as error:
         raise GramletError(f"cannot load {path}: {error}") from error
     return weights

@@ -14,7 +14,7 @@ from gramlet._memory.layer import Shape, memories_of
 from gramlet._memory.tables import NewTable, trainable_table
 from gramlet._memory.timeline import Cache, Timeline
 from gramlet._memory.xgram import XGram
-from gramlet._sources.config import Config, end_token, integer, setting
+from gramlet._sources.config import Config, end_token, fraction, integer, setting
 
 INITIAL_EMBEDDING_RMS = 0.3
 
@@ -36,7 +36,7 @@ class Decoder(nn.Module):
         self.eos = end_token(config)
         self.streams = integer(config, self.memory_kind.streams_key)
         vocabulary, hidden = integer(config, "vocab_size"), integer(config, "hidden_size")
-        heads, eps = integer(config, "num_attention_heads"), setting(config, "rms_norm_eps", 1e-6)
+        heads, eps = integer(config, "num_attention_heads"), fraction(config, "rms_norm_eps", 1e-6)
         if hidden % (2 * heads):
             raise GramletError(
                 f"hidden_size {hidden} does not divide into {heads} attention heads of even size"

@@ -16,6 +16,7 @@ TABLE = re.compile(r"(.*\.ple_embedding)\.ngram_embedding\.weight")
 SHARD = re.compile(r".*\.ngram_embedding\.shard(?:_|s\.)(\d{1,9})")  # the second is MLX's
 SIDE_MODULE, SIDE_FILE = "ngram", "ngram-table.safetensors"  # MTPLX's, with all shards joined
 HASH_TENSORS = ("layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets")
+MAX_SHARDS = 2**16
 ARCHITECTURE = "qwen4exp"  # in a GGUF
 GOLDEN_GAMMA = 0x9E3779B97F4A7C15
 SEED_PER_LAYER = 10007

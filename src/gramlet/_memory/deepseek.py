@@ -13,7 +13,7 @@ from gramlet._memory.gated import GatedMemory, cut_window, signed_root_gate, xor
 from gramlet._memory.layer import HASH_SIZES, Shape, Sizes, vocabulary_size
 from gramlet._memory.tables import NewTable, trainable_table
 from gramlet._memory.timeline import Timeline
-from gramlet._sources.config import Config, integer, integers, setting
+from gramlet._sources.config import MAX_TOKEN, Config, fraction, integer, integers
 
 LONE_SPACE = "\ue000"  # a private-use character carries a token that is one space through the stripping
 UNDECODABLE = "\ufffd"
@@ -59,8 +59,8 @@ class EngramHash(nn.Module):
                 f"{classes:,}, but config.json has vocab_size {integer(config, 'vocab_size'):,} and "
                 f"engram_compressed_vocab_size {expected:,}"
             )
-        self.pad_token = integer(config, "engram_pad_token_id", least=0)
-        self.image_token = integer(config, "image_token_id", default=-1, least=-1)  # -1 is no token
+        self.pad_token = integer(config, "engram_pad_token_id", least=0, most=len(token_map) - 1)
+        self.image_token = integer(config, "image_token_id", -1, least=-1, most=MAX_TOKEN)  # -1 is no token
         hashed = deepseek.layer_hash(config, layer_id)
         self.register_buffer("token_map", token_map, persistent=False)
         for name in ("multipliers", "head_sizes", "offsets"):
@@ -83,7 +83,7 @@ class EngramMemory(GatedMemory):
         super().__init__()
         streams, hidden = integer(config, "hc_mult"), integer(config, "hidden_size")
         width = integer(config, "engram_head_dim")
-        self.eps = setting(config, "rms_norm_eps", 1e-20)
+        self.eps = fraction(config, "rms_norm_eps", 1e-20)
         self.hash = EngramHash(config, layer_id, token_map)
         self.embed = new_table(int(self.hash.head_sizes.sum()), width)
         # All streams' keys, then the value.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -13,7 +13,8 @@ from gramlet._errors import GramletError
 from gramlet._families.xgram.config import XGramConfig
 from gramlet._memory.tables import NewTable, TableEmbedding
 from gramlet._memory.timeline import Timeline
-from gramlet._sources.config import Config
+from gramlet._schema import Between
+from gramlet._sources.config import MAX_TOKEN, Config
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Shape:
     query_heads: int
     key_value_heads: int
     head_size: int
-    end_tokens: tuple[int, ...]  # each closes a document
+    end_tokens: tuple[Annotated[int, Between(-1, MAX_TOKEN)], ...]  # each closes a document
 
     def width(self, site: str) -> int:
         return self.hidden if site in ("h", "o") else self.key_value_heads * self.head_size

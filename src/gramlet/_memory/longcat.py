@@ -39,7 +39,9 @@ class LongCatMemory(Memory):
     def __init__(self, config: Config, new_table: NewTable = trainable_table) -> None:
         super().__init__()
         architectures = setting(config, "architectures", [])
-        if not any(name in AVERAGING_ARCHITECTURES for name in architectures):
+        if not isinstance(architectures, list) or not any(
+            n in architectures for n in AVERAGING_ARCHITECTURES
+        ):
             raise GramletError(
                 f"unknown LongCat variant {architectures}: variants scale the token embedding differently, "
                 f"and gramlet knows {' and '.join(AVERAGING_ARCHITECTURES)}"

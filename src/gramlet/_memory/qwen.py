@@ -13,7 +13,7 @@ from gramlet._memory.gated import GatedMemory, cut_after_eos, signed_root_gate, 
 from gramlet._memory.layer import HASH_SIZES, Shape, Sizes
 from gramlet._memory.tables import NewTable, trainable_table
 from gramlet._memory.timeline import Timeline
-from gramlet._sources.config import Config, end_token, integer, integers, setting
+from gramlet._sources.config import Config, end_token, fraction, integer, integers
 
 SHARDS = 4  # of a new table
 SILU_SLOPE = 0.5  # at zero
@@ -78,7 +78,7 @@ class PleMemory(GatedMemory):
         super().__init__()
         self.streams, hidden = integer(config, "hc_count"), integer(config, "hidden_size")
         channels, joined_width = self.streams * hidden, integer(config, "ple_embed_dim", hidden)
-        eps = setting(config, "rms_norm_eps", 1e-6)
+        eps = fraction(config, "rms_norm_eps", 1e-6)
         self.ple_embedding = PleEmbedding(config, position, joined_width, new_table)
         self.key_proj = nn.Linear(joined_width, channels, bias=False)
         self.value_proj = nn.Linear(joined_width, hidden, bias=False)
@@ -116,7 +116,7 @@ class PleMemory(GatedMemory):
     def stored_names(config: Config, name: str) -> list[str]:
         if not qwen.TABLE.fullmatch(name):
             return [name]
-        shards = range(integer(config, "split_ngram_parts"))
+        shards = range(integer(config, "split_ngram_parts", most=qwen.MAX_SHARDS))
         return [f"{name.removesuffix('.weight')}.shard_{index}.weight" for index in shards]
 
     @property
