@@ -17,12 +17,17 @@ from gramlet._errors import GramletError
 
 HEADER_ALIGNMENT = 64
 LOCK = "lock"
+UNFINISHED = "gramlet-unfinished"  # ends the name of a scratch folder that may be large, so is not hidden
 
 
 class TensorSpec(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     item_bytes: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.item_bytes
 
 
 class Layout(NamedTuple):
@@ -36,7 +41,7 @@ def safetensors_layout(tensors: Mapping[str, TensorSpec], metadata: Mapping[str,
     entries: dict[str, Any] = {}
     end = 0
     for name, spec in sorted(tensors.items(), key=lambda item: -item[1].item_bytes):  # keeps each aligned
-        begin, end = end, end + math.prod(spec.shape) * spec.item_bytes
+        begin, end = end, end + spec.size
         entries[name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": (begin, end)}
     text = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % HEADER_ALIGNMENT)
@@ -77,14 +82,15 @@ def locked(folder: Path, refusal: str | None = None) -> AbstractContextManager[o
         raise GramletError(refusal) from None
 
 
-def draft_of(target: Path) -> Path:
-    return target.parent / f".{target.name}.gramlet-draft" / f"draft{target.suffix}"
+def draft_of(target: Path, visible: bool = False) -> Path:
+    scratch = f"{target.name}.{UNFINISHED}" if visible else f".{target.name}.gramlet-draft"
+    return target.parent / scratch / f"draft{target.suffix}"
 
 
 @contextmanager
-def replacing(target: Path) -> Iterator[Path]:
+def replacing(target: Path, visible: bool = False) -> Iterator[Path]:
     """Where to write a file or a folder that then becomes `target`, whole or not at all."""
-    draft = draft_of(target)
+    draft = draft_of(target, visible)
     with locked(draft.parent, f"another process is writing {target}"):
         try:
             if draft.is_dir():  # left by a process that was killed

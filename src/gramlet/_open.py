@@ -26,7 +26,7 @@ def open_tables(
     With `level=1`, a ladder opens as its first level alone, and its deeper files are not needed.
     `revision` is a branch, tag or commit, for a Hub id.
     """
-    return _open(path, threads, level, revision)[0]
+    return open_with_model(path, threads, level, revision)[0]
 
 
 def inspect(pack: Location, *, level: int | None = None, revision: str | None = None) -> dict[str, Any]:
@@ -52,7 +52,7 @@ def verify(
     Of an attached model, the pack must be the one that was attached, and the backbone's files complete.
     `add_checksums` writes the page checksums that a pack lacks. They make its first lookups from disk quick.
     """
-    opened, model = _open(pack, None, level, revision)
+    opened, model = open_with_model(pack, None, level, revision)
     if model and not model.gguf:
         Backbone(model, opened)
     advance = Odometer(sum(table.rows for table in opened.values()), progress)
@@ -60,9 +60,10 @@ def verify(
         page_checksums.verify_table(opened.path, entry, add_checksums, advance)
 
 
-def _open(
+def open_with_model(
     path: Location, threads: int | None, level: int | None, revision: str | None
 ) -> tuple[Pack, Checkpoint | None]:
+    """A pack; or an attached model's own, and that model."""
     model = Checkpoint(path, revision) if _is_model(path, revision) else None
     if model and model.gguf:
         return own_pack(model, threads, level), model

@@ -175,8 +175,8 @@ def test_a_table_alone_is_written_in_the_type_asked_for(qwen, tmp_path):
         gramlet.decompress(qwen[2], tmp_path / "table.gguf")
     with pytest.raises(GramletError, match=r"can be written as MXFP4.*not as Q4_K"):
         gramlet.decompress(qwen[2], tmp_path / "other.gguf", dtype="Q4_K")
-    with pytest.raises(GramletError, match=r"applies to a \.gguf"):
-        gramlet.decompress(qwen[2], tmp_path / "other.safetensors", dtype="F32")
+    with pytest.raises(GramletError, match="not as Q8_0"):
+        gramlet.decompress(qwen[2], tmp_path / "other.safetensors", dtype="Q8_0")
 
 
 def test_tables_are_joined_in_the_order_of_their_layers(tmp_path, rng):

@@ -3,8 +3,7 @@
 import copy
 import os
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +11,15 @@ from gramlet._arguments import Location
 from gramlet._attach.attached import (
     GUARD_FILE,
     GUARD_TENSOR,
+    INDEX,
     LEFT_OUT,
     attached_tables,
-    left_out_tensors,
     with_attachment,
 )
-from gramlet._attach.backbone import Backbone, table_tensors
+from gramlet._attach.backbone import Backbone
 from gramlet._attach.gguf import GgufBackbone, check_gguf_match
 from gramlet._attach.matching import matching_pack
+from gramlet._attach.replaced import record_replaced
 from gramlet._cards.credit import credit_of, is_credit
 from gramlet._cards.kinds import attached_card, attached_gguf_card
 from gramlet._errors import GramletError
@@ -35,7 +35,8 @@ from gramlet._pack.manifest import MANIFEST, PACK_FOLDER, dump_manifest, read_ma
 from gramlet._pack.pack import Pack, open_pack
 from gramlet._progress import Odometer, Progress
 from gramlet._sources.models import is_adapter, located_name, portable_name, require_config, side_files
-from gramlet._sources.tensors import INDEX_SUFFIX, Checkpoint
+from gramlet._sources.stores import fetch_all
+from gramlet._sources.tensors import Checkpoint
 
 
 def attach(
@@ -62,56 +63,55 @@ def attach(
         progress: called with the bytes of the backbone done, and its bytes in all.
     """
     target = Path(out).resolve()
-    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
-        raise GramletError(f"{out} exists: attach needs a new or empty folder")
-    source, opened = Checkpoint(checkpoint, revision), open_pack(pack, level=level)
-    if source.gguf:
-        _attach_gguf(source, opened, target, trust_pack, progress)
-    else:
-        _attach_safetensors(require_config(source), opened, target, trust_pack, progress)
+    with (
+        explain_full_disk(target, "free some space, then run the command again"),
+        replacing(target, visible=True) as folder,  # first of all, to remove what a killed run left
+    ):
+        if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+            raise GramletError(f"{out} exists: attach needs a new or empty folder")
+        source, opened = Checkpoint(checkpoint, revision), open_pack(pack, level=level)
+        if source.gguf:
+            _attach_gguf(source, opened, folder, target, trust_pack, progress)
+        else:
+            _attach_safetensors(require_config(source), opened, folder, target, trust_pack, progress)
     return Path(out)
 
 
 def _attach_gguf(
-    source: Checkpoint, opened: Pack, target: Path, trust_pack: bool, progress: Progress | None
+    source: Checkpoint, opened: Pack, folder: Path, target: Path, trust_pack: bool, progress: Progress | None
 ) -> None:
     check_gguf_match(source, opened, trust_pack)
     backbone = GgufBackbone(source, opened)
-    with _drafting(target, backbone.bytes_to_copy) as folder:
-        _place_pack(opened, folder / PACK_FOLDER, link_or_copy)
-        attached_gguf_card(opened._manifest, credit_of(source)).write(folder)
-        backbone.place(folder, link_or_copy, progress)
+    require_space(target, backbone.bytes_to_copy)
+    _place_pack(opened, folder / PACK_FOLDER, link_or_copy)
+    attached_gguf_card(opened._manifest, credit_of(source)).write(folder)
+    backbone.place(folder, link_or_copy, progress)
 
 
 def _attach_safetensors(
-    source: Checkpoint, opened: Pack, target: Path, trust_pack: bool, progress: Progress | None
+    source: Checkpoint, opened: Pack, folder: Path, target: Path, trust_pack: bool, progress: Progress | None
 ) -> None:
     opened = matching_pack(source, opened, trust_pack=trust_pack)
     backbone = Backbone(source, opened)
     if left := [name for name in attached_tables(source) if name not in opened]:
         raise GramletError(f"{source} keeps {left[0]} in its own pack, and {opened.path} does not have it")
-    with _drafting(target, backbone.bytes_to_copy) as folder:
-        _place_pack(opened, folder / PACK_FOLDER, _link)
-        for file in side_files(source):
-            if not is_credit(file):
-                (folder / file).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source.store.fetch(file), folder / file)
-        attached_card(opened._manifest, credit_of(source)).write(folder)
-        weight_map = _place_backbone(backbone, folder, progress)
-        write_json({name: _stored_as(source, name) for name in opened}, folder / LEFT_OUT)
-        index = {"metadata": {"total_size": backbone.bytes}, "weight_map": weight_map}
-        write_json(index, folder / f"model{INDEX_SUFFIX}")
-        write_json(_attached_config(source, opened, target), folder / "config.json")
+    require_space(target, backbone.bytes_to_copy)
+    _place_pack(opened, folder / PACK_FOLDER, _link)
+    copy_side_files(source, folder)
+    attached_card(opened._manifest, credit_of(source)).write(folder)
+    weight_map = _place_backbone(backbone, folder, progress)
+    write_json(record_replaced(source, opened), folder / LEFT_OUT)
+    write_json({"metadata": {"total_size": backbone.bytes}, "weight_map": weight_map}, folder / INDEX)
+    write_json(with_attachment(moved_config(source, target), opened._manifest), folder / "config.json")
 
 
-@contextmanager
-def _drafting(target: Path, size: int) -> Iterator[Path]:
-    require_space(target, size)
-    with (
-        explain_full_disk(target, "free some space, then run the command again"),
-        replacing(target) as folder,
-    ):
-        yield folder
+def copy_side_files(source: Checkpoint, folder: Path, but: Collection[str] = ()) -> None:
+    """The licence and the source's card are left to the new card."""
+    files = [file for file in side_files(source) if not is_credit(file) and file not in but]
+    fetch_all(source.store, files)
+    for file in files:
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source.store.fetch(file), folder / file)
 
 
 def _place_pack(pack: Pack, folder: Path, link: Callable[[Path, Path], None]) -> None:
@@ -139,21 +139,14 @@ def _place_backbone(backbone: Backbone, folder: Path, progress: Progress | None)
     return weight_map
 
 
-def _stored_as(source: Checkpoint, table: str) -> list[Any]:
-    if table in attached_tables(source):
-        return left_out_tensors(source).get(table, [])
-    names = table_tensors(source, table)
-    if not all(source.names[name] in source.store.files for name in names):
-        return []
-    return [[tensor.name, tensor.dtype, tensor.shape] for tensor in map(source.tensor, sorted(names))]
-
-
-def _attached_config(source: Checkpoint, pack: Pack, target: Path) -> dict[str, Any]:
+def moved_config(source: Checkpoint, target: Path) -> dict[str, Any]:
+    """The source's, for a model in `target` whose weights are in other files."""
     config = copy.deepcopy(dict(source.config))
     match config.get("base"):
         case {"name": str(name)} if is_adapter(source):
             config["base"]["name"] = portable_name(located_name(name, Path(str(source))), target)
-    return with_attachment(config, pack._manifest)
+    config.pop("transformers_weights", None)  # would point transformers past the index
+    return config
 
 
 def _link(source: Path, target: Path) -> None:

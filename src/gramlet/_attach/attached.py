@@ -28,9 +28,8 @@ def with_attachment(config: dict[str, Any], manifest: Manifest) -> dict[str, Any
     """`config`, changed into that of a checkpoint whose pack has this manifest."""
     config.pop("transformers_weights", None)  # would point transformers past the index
     config.pop(ATTACHMENT, None)
-    text_model = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     tables = {entry.name: entry.id for entry in manifest.tables}
-    text_model[ATTACHMENT] = {"version": VERSION, "path": PACK_FOLDER, "tables": tables}
+    text_model_of(config)[ATTACHMENT] = {"version": VERSION, "path": PACK_FOLDER, "tables": tables}
     return config
 
 
@@ -57,9 +56,9 @@ def attached_tables(checkpoint: Checkpoint) -> dict[str, str]:
     raise GramletError(f"{ATTACHMENT} in the config.json of {checkpoint} is damaged: attach the pack again")
 
 
-def left_out_tensors(checkpoint: Checkpoint) -> dict[str, Any]:
-    """By table, the [name, dtype, shape] of each tensor that it replaced, where that is on record."""
-    return checkpoint.read_json(LEFT_OUT) if LEFT_OUT in checkpoint.store.files else {}
+def text_model_of(config: dict[str, Any]) -> dict[str, Any]:
+    """The part of a config that holds the attachment."""
+    return config["text_config"] if isinstance(config.get("text_config"), dict) else config
 
 
 def attached_pack(checkpoint: Checkpoint, threads: int | None = None, level: int | None = None) -> Pack:

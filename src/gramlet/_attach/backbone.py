@@ -87,15 +87,19 @@ class Backbone:
                     self.extract(file, draft)
         return excerpt
 
-    def extract(self, file: str, target: Path, advance: Callable[[int], object] = lambda count: None) -> None:
-        """Copy a file's share of the backbone by byte range, so that the table beside it is never read."""
+    def specs(self, file: str) -> dict[str, TensorSpec]:
+        """Of a file's share of the backbone, for a copy of it."""
         specs = {}
         for tensor in self.files[file]:
             item_bytes, spare = divmod(tensor.size, max(1, math.prod(tensor.shape)))
             if spare:
                 raise GramletError(f"{tensor} has values of less than a byte, and shares {file} with a table")
             specs[tensor.name] = TensorSpec(tensor.dtype, tensor.shape, item_bytes)
-        layout = safetensors_layout(specs, {"format": "pt"})
+        return specs
+
+    def extract(self, file: str, target: Path, advance: Callable[[int], object] = lambda count: None) -> None:
+        """Copy a file's share of the backbone by byte range, so that the table beside it is never read."""
+        layout = safetensors_layout(self.specs(file), {"format": "pt"})
         target.write_bytes(layout.header)
         tensors = sorted(self.files[file], key=lambda tensor: layout.offsets[tensor.name])
         with target.open("ab") as stream:

@@ -18,7 +18,7 @@ from gramlet._pack import manifest, parts, writer
 from gramlet._pack.manifest import TableEntry, arrays_crc32, crc32
 from gramlet._pack.side_files import arrays_of, coding_of, dump_side_files, exact_type
 from gramlet._schema import convert
-from gramlet._sources.matrix import Matrix, Piece
+from gramlet._sources.matrix import Matrix
 from gramlet._sources.sampling import Sample
 
 
@@ -63,7 +63,7 @@ def draft_table(index: int, matrix: Matrix, sample: Sample, wanted: Format, choi
             multipliers=matrix.hash.multipliers if matrix.hash else (),
             head_sizes=matrix.hash.head_sizes if matrix.hash else (),
             stored_bytes=matrix.stored_bytes,
-            tensors=tuple(_source_tensor(piece) for piece in matrix.pieces),
+            tensors=matrix.origin,
         ),
         slices=coding.slices,
         basis=basis,
@@ -75,16 +75,6 @@ def draft_table(index: int, matrix: Matrix, sample: Sample, wanted: Format, choi
         entry, **{key: replace(side, crc32=crc32(files[side.file])) for key, side in sides.items() if side}
     )
     return Draft(replace(entry, id=manifest.table_id(entry, sample.rows)), coding)
-
-
-def _source_tensor(piece: Piece) -> manifest.SourceTensor:
-    stored_scale = None
-    if scale := piece.scale:
-        stored = scale.tensor
-        stored_scale = manifest.SourceScale(
-            stored.name, stored.dtype, stored.shape, scale.block, scale.single
-        )
-    return manifest.SourceTensor(piece.name, piece.tensor.dtype, piece.rows, stored_scale)
 
 
 def dump_fit(draft: Draft) -> bytes:

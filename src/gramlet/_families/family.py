@@ -59,6 +59,7 @@ class Family:
     computed_tensors: tuple[str, ...] = ()  # endings of those that a model works out if they are not stored
     config_key: str | None = None  # that marks its models
     engines: Engines | None = None
+    folds: bool = False  # whether its packs hold other rows than its checkpoints do
     side_module: str | None = None  # under which a side file keeps a model's only table
     shard: re.Pattern[str] | None = None  # the module of a table's shard, with its number
     elsewhere: Mapping[str, str] = field(default_factory=dict)  # config keys that explain an absent table

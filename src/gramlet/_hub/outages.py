@@ -19,6 +19,10 @@ Answer = TypeVar("Answer")
 _last_notice = -math.inf
 
 
+class OutageError(GramletError):
+    """The Hub stayed away for too long. Nothing is wrong with what was asked of it."""
+
+
 def patiently(context: str, request: Callable[[], Answer], first_contact: bool = False) -> Answer:
     """Repeat `request` through an outage. Any other failure is a GramletError that starts with `context`."""
     waited = 0.0
@@ -30,7 +34,7 @@ def patiently(context: str, request: Callable[[], Answer], first_contact: bool =
             if not is_outage(error, first_contact):
                 raise GramletError(failure) from error
             if waited >= PATIENCE:
-                raise GramletError(f"{failure}, for {PATIENCE // 60} minutes on end") from error
+                raise OutageError(f"{failure}, for {PATIENCE // 60} minutes on end") from error
             pause = min(max(pause, _asked_pause(error)), PATIENCE - waited)
         if pause:
             _notify(f"{failure}. Trying again for up to {math.ceil((PATIENCE - waited) / 60)} min.")

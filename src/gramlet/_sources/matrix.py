@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from gramlet._errors import GramletError
+from gramlet._pack.manifest import SourceScale, SourceTensor
 from gramlet._sources.hashing import LayerHash
 from gramlet._sources.leaves import Leaves
 from gramlet._sources.quantised import read_quantised
@@ -40,6 +41,13 @@ class Piece:
                 f"in row {start + row}, column {column}"
             )
         return rows
+
+    @property
+    def origin(self) -> SourceTensor:
+        scale = None
+        if own := self.scale:
+            scale = SourceScale(own.tensor.name, own.tensor.dtype, own.tensor.shape, own.block, own.single)
+        return SourceTensor(self.name, self.tensor.dtype, self.rows, scale)
 
     def first(self, rows: int) -> "Piece":
         """Without the padding that follows so many rows."""
@@ -117,6 +125,10 @@ class Matrix:
         parts = [part for piece in self.pieces for part in piece.tensor.parts]
         parts += [piece.scale.tensor for piece in self.pieces if piece.scale]
         return list({part.name: part for part in parts}.values())
+
+    @property
+    def origin(self) -> tuple[SourceTensor, ...]:
+        return tuple(piece.origin for piece in self.pieces)
 
     @property
     def stored_bytes(self) -> int:

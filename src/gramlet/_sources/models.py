@@ -16,7 +16,7 @@ SIDE_FILES = (".json", ".txt", ".model", ".tiktoken", ".jinja", ".py", ".md")
 MODULE_FILES = (".safetensors", ".bin", ".index.json", ".yaml", ".png", ".jpg", ".svg")
 # Hidden ones, the logs and steps of training, and copies of the model for other runtimes.
 LEFT_OUT_FOLDERS = re.compile(
-    r"\..*|__pycache__|runs|wandb|checkpoint-\d+|original|onnx|openvino|coreml|metal"
+    r"\..*|__pycache__|runs|wandb|checkpoint-\d+|original|onnx|openvino|coreml|metal|.*gramlet-unfinished"
 )
 MAX_DEPTH = 16
 

@@ -69,4 +69,4 @@ def describe(checkpoint: Checkpoint, table: re.Match[str], width: int) -> Descri
     return Described(len(read_routing(checkpoint).folds.rows), width)
 
 
-FAMILY: Family = Family("xgram", TABLE, {rf"^{VIEW}\.": r"\1.table.weight"}, read, describe)
+FAMILY: Family = Family("xgram", TABLE, {rf"^{VIEW}\.": r"\1.table.weight"}, read, describe, folds=True)
