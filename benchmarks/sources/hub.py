@@ -39,7 +39,7 @@ HEIGHTS, WIDTH, SCALES, SHARDS = {1: 384_006_168, 14: 384_016_682}, 256, 8, 48  
 BLOCK_ROWS = parts.rows_per_block(WIDTH)
 SHRINK = 2048  # tables, blocks and chunks alike, so that a whole run makes the real run's requests
 ADDRESS_SECONDS, ROWS_A_SECOND = 3600, 22_000  # a signed address's life; one AVX2 core's encoding
-LATENCY, TIMED_BLOCKS, REPEATS = 0.1, 300, 5
+LATENCY, TIMED_BLOCKS, REPEATS = 0.1, 200, 5
 OUTAGE_SECONDS, CLIENTS_AT_ONCE = 60, 24
 
 

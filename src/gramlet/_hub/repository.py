@@ -1,5 +1,6 @@
 """A repository on the Hub: its files, whole or by byte range."""
 
+import io
 import json
 import logging
 import re
@@ -163,14 +164,13 @@ def _read_range(response: Any, offset: int, length: int) -> tuple[bytes, int]:
             f"{response.url.host} ignores byte ranges, and offered other bytes than {wanted}. "
             "Download the model with `hf download`, and run this again"
         )
-    chunks, received = [], 0
+    body, received = io.BytesIO(), 0
     for chunk in response.iter_bytes():
-        chunks.append(chunk)
-        if (received := received + len(chunk)) > length:
+        if (received := received + body.write(chunk)) > length:
             raise ValueError(f"{response.url.host} sent more than the bytes {wanted}")
     if received < length:
         raise ConnectionError(f"the answer ended after {received:,} bytes of {length:,}")
-    return b"".join(chunks), size
+    return body.getvalue(), size
 
 
 def _open(repo: str, revision: str) -> tuple[Cache, list[str]]:

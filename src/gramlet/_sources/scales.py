@@ -37,7 +37,10 @@ class Scale:
             raise GramletError(
                 f"{self.tensor.name} has the unusable scale {scales[row, column]} for row {start + row}"
             )
-        self.operation(rows, scales.repeat(min(span, rows.shape[1]), axis=1)[:, : rows.shape[1]], out=rows)
+        whole = rows.shape[1] // span  # groups; a shorter one may follow
+        groups, rest = rows[:, : whole * span].reshape(len(rows), whole, span), rows[:, whole * span :]
+        self.operation(groups, scales[:, :whole, None], out=groups)
+        self.operation(rest, scales[:, -1:], out=rest)
 
     def of_first(self, rows: int) -> "Scale":
         """For a tensor that is cut after so many rows."""

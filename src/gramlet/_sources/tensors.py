@@ -28,6 +28,7 @@ from gramlet._threads import map_ahead
 INDEX_SUFFIX = ".safetensors.index.json"
 MAX_JSON_BYTES = 100_000_000  # the safetensors format's own limit for a header
 NPY_HEADER_BYTES = 2**16
+WIDENED_AT_ONCE = 2**17
 HEADER_READERS = 16  # on the Hub, each header takes a few round trips
 
 FLOATS: dict[str, np.dtype[Any]] = {
@@ -98,7 +99,7 @@ class Tensor:
         """Likewise as float32, which may be read-only."""
         stored = self.read(start, stop)
         if stored.dtype in FP8.values():
-            return _fp8_values(self.dtype)[stored.view(np.uint8)]
+            return _widen(stored.view(np.uint8), self.dtype)
         return stored.astype(np.float32, copy=False)
 
     def integers(self) -> list[int]:
@@ -110,10 +111,20 @@ class Tensor:
         return f"{self.name} ({self.dtype} {list(self.shape)})"
 
 
+def _widen(codes: np.ndarray, dtype: str) -> np.ndarray:
+    """FP8 to float32. Looking codes up is several times faster than casting, and more so two at a time."""
+    flat, spare = codes.ravel(), codes.size % 2
+    pairs = (np.append(flat, flat[:1]) if spare else flat).view("<u2")
+    values = np.empty(len(pairs), np.uint64)
+    for start in range(0, len(pairs), WIDENED_AT_ONCE):  # `take` copies its indices to 64 bits
+        stretch = slice(start, start + WIDENED_AT_ONCE)
+        _fp8_pairs(dtype).take(pairs[stretch], out=values[stretch], mode="clip")
+    return values.view(np.float32)[: codes.size].reshape(codes.shape)
+
+
 @cache
-def _fp8_values(dtype: str) -> np.ndarray:
-    """Indexing these 256 values is several times faster than casting."""
-    return np.arange(256, dtype=np.uint8).view(FP8[dtype]).astype(np.float32)
+def _fp8_pairs(dtype: str) -> np.ndarray:
+    return np.arange(2**16, dtype="<u2").view(FP8[dtype]).astype(np.float32).view(np.uint64)
 
 
 class Checkpoint:
