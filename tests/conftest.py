@@ -1,6 +1,7 @@
 import functools
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -9,6 +10,20 @@ from mock_hub import MockHub
 import gramlet
 from gramlet._kernels import _native
 from gramlet._pack import parts
+
+
+def pytest_sessionstart():
+    """Triton's own helpers are made for its interpreter or not when first imported, which torch may do."""
+    if find_spec("triton"):
+        with pytest.MonkeyPatch.context() as patch:
+            interpret_triton_without_a_gpu(patch)
+            import triton.language  # noqa: F401
+
+
+def interpret_triton_without_a_gpu(patch):
+    import torch
+
+    patch.setenv("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
 
 
 @pytest.fixture
@@ -64,7 +79,7 @@ def device(monkeypatch):
     """Where tables in "cuda" and "pinned" take their ids: a GPU, or else the CPU in Triton's interpreter."""
     import torch
 
-    monkeypatch.setenv("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
+    interpret_triton_without_a_gpu(monkeypatch)
     pytest.importorskip("triton")
     return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 

@@ -174,7 +174,7 @@ def test_the_command_writes_a_report_in_which_users_text_stays_text(world, tmp_p
     ("options", "message"),
     [
         ({"text": None}, "nothing to measure"),
-        ({"text": "none.txt"}, "none.txt is not a file"),
+        ({"text": "none.txt"}, "none.txt does not exist"),
         ({"text": "empty.txt"}, "is empty"),
         ({"baselines": ["magic"]}, "unknown baseline 'magic'"),
         ({"baselines": ["TQ2_0"]}, "TQ2_0 has blocks of 256 values, and .* has rows of 64"),

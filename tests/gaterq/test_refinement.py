@@ -236,7 +236,7 @@ def test_deeper_files_that_fail_are_never_passed_over(own):
     first_level = logits(gramlet.load_model(*own, bits_read=1), TOKENS)
     for file in own[1].glob("*.deeper-*"):
         os.truncate(file, 0)
-    with pytest.raises(GramletError, match="could not read"):
+    with pytest.raises(GramletError, match="truncated while it was being served"):
         model(TOKENS)
     with pytest.raises(GramletError, match=r"deeper.* is truncated"):
         gramlet.load_model(*own, bits_read=1.5)
