@@ -37,7 +37,8 @@ def whole_checkpoint(
     if len(backbone.files) <= 1:
         files = {UNSHARDED: _joined(backbone, list(backbone.files), tables)}
     else:
-        files, weight_map = {}, {}
+        files = {}
+        weight_map: dict[str, str] = {}
         for number, part in enumerate(parts, 1):
             file = f"model-{number:05}-of-{len(parts):05}.safetensors"
             if isinstance(part, Decoded):

@@ -28,11 +28,9 @@ class Decoded(NamedTuple):
 
     @property
     def specs(self) -> dict[str, TensorSpec]:
-        shapes = {t.name: (t.dtype, (t.rows, self.table.width)) for t in self.tensors}
-        shapes |= {t.scale.name: (t.scale.dtype, t.scale.shape) for t in self.tensors if t.scale}
-        return {
-            name: TensorSpec(kind, shape, DTYPES[kind].itemsize) for name, (kind, shape) in shapes.items()
-        }
+        values = [(t.name, t.dtype, (t.rows, self.table.width)) for t in self.tensors]
+        scales = [(t.scale.name, t.scale.dtype, t.scale.shape) for t in self.tensors if t.scale]
+        return {name: TensorSpec(kind, shape, DTYPES[kind].itemsize) for name, kind, shape in values + scales}
 
     def steps(self, layout: Layout) -> Iterator[Step]:
         """Their work is in rows."""
