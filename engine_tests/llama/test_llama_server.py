@@ -166,11 +166,17 @@ def test_a_damaged_row_stops_the_server_when_it_is_read(printed, tmp_path):
     for at in range(4095, len(data), 4096):
         data[at] ^= 1
     part.write_bytes(data)
-    with Server(*printed) as server:
-        with pytest.raises(OSError):
-            server.complete(PROMPTS[0])
-        assert server.process.wait(30) == 1
-        assert f"fail their checksum in {part}" in server.log
+    server = Server(*printed)
+    try:
+        with server:
+            with pytest.raises(OSError):
+                server.complete(PROMPTS[0])
+            server.process.wait(30)
+            log = server.log
+    except Stopped as early:  # some builds read a few rows as they start
+        log = str(early)
+    assert server.process.returncode == 1
+    assert f"fail their checksum in {part}" in log
 
 
 @pytest.mark.parametrize(
