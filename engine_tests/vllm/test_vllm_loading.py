@@ -4,6 +4,8 @@ import pkgutil
 import shutil
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import gramlet
 from engine_tests.toys import TOYS, edited_copy
@@ -72,8 +74,14 @@ def test_a_config_that_hashes_to_other_rows_is_refused(toy, tmp_path):
 def test_a_missing_backbone_file_and_a_damaged_pack_are_still_errors(tmp_path):
     folder = shutil.copytree(QWEN.folder("cp"), tmp_path / "copy")
     backbone = next(folder.glob("backbone-*"))
-    backbone.rename(folder / "stray.safetensors")
+    away = backbone.rename(tmp_path / "away")
+    save_file(
+        {"other": torch.zeros(1)}, folder / "renamed.safetensors"
+    )  # with none, vLLM itself refuses
     with pytest.raises(GramletError, match=f"lacks {backbone.name}"):
+        load(configure(folder))
+    away.replace(folder / "renamed.safetensors")
+    with pytest.warns(UserWarning, match="it is in renamed.safetensors"):
         load(configure(folder))
     part = next(folder.glob("pack/*part*"))
     part.write_bytes(part.read_bytes()[:-5000] + bytes(5000))
