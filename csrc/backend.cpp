@@ -16,7 +16,8 @@ template <class Job>
 void share_out(const Backend& backend, Job& job, int64_t threads) {
   job.means.check(job.codec.width);
   const int64_t batches = (job.count + backend.lanes - 1) / backend.lanes;
-  run_in_parallel(int(std::min(threads, batches)), [&](int) { backend.of(job.codec).encode(job); });
+  job.threads = int(std::max<int64_t>(1, std::min(threads, batches)));
+  run_in_parallel(job.threads, [&](int) { backend.of(job.codec).encode(job); });
 }
 
 }  // namespace

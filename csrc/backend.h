@@ -7,15 +7,14 @@
 #include <variant>
 #include <vector>
 
-#include "basis.h"
-#include "floats.h"
+#include "batch.h"
 
 namespace gramlet {
 
 // How hard the encoder looks; no decoder needs it.
 struct Search {
   float input_rms;    // rows are scaled to this, in the alphabet's units
-  int seam;           // values on each side of the seam that choose the state there; 0 tries every state
+  int seam;           // values before the seam that choose the state there; 0 tries every state
   bool restore_norm;  // or else store the least-squares gain
 };
 
@@ -46,28 +45,28 @@ struct Encoding {
   uint8_t* records;              // [count, levels, record_bytes]
   double* squares;               // [count, 1 + levels]: of each row, and of its error at each level
   std::atomic<int64_t> next{0};  // the first row that no thread has taken
+  int threads = 1;               // that share the job
 };
 
 using EncodeJob = Encoding<Codec, Search>;
 using BasisEncodeJob = Encoding<Basis, BasisSearch>;
 
-// A row's records, copied out of their table to where wide loads are safe.
-struct StagedRow {
-  const uint8_t* rings;  // [levels, ring_bytes]
-  int levels;            // 0 for a row of zeros
-  int matrix;            // of a basis
-  float gain;
-  const float* mean;  // null unless the row is centred
-  void* out;
+// Where the results for rows go.
+struct Destination {
+  void* first;
+  int64_t first_place, bytes;  // of each
+  bool streaming = false;  // each is 64-byte aligned, and together they are too large to stay in the cache
+
+  void* of(int64_t place) const { return static_cast<char*>(first) + (place - first_place) * bytes; }
 };
 
-// With a basis, rows of one matrix and one depth decode fastest as neighbours.
-template <class Code>
-struct DecodeJob {
-  const Code& codec;
-  std::span<const StagedRow> rows;
-  Output output;
-  bool stream;  // the output is 64-byte aligned, and too large to stay in the cache
+// Adds rows to a bag, or keeps the maximum.
+struct PoolJob {
+  const float* rows;  // [count, width]
+  int count, width;
+  const float* weights;  // [count], or null
+  bool maximum;
+  float* bag;
 };
 
 // Vectors to multiply rows by, without decoding those.
@@ -78,26 +77,21 @@ struct Queries {
   int64_t stride;       // between a row's products with two queries, in floats
 };
 
-template <class Code>
-struct MultiplyJob {
-  const Code& codec;
-  std::span<const StagedRow> rows;  // read to their last level
-  const Queries& queries;
-};
-
 template <class Code, class Search>
 struct Kernels {
   void (*encode)(Encoding<Code, Search>& job);  // called by each thread
-  void (*decode)(const DecodeJob<Code>& job);
-  void (*multiply)(const MultiplyJob<Code>& job);
+  void (*decode)(const Batch<Code>& batch, Output output, Destination destination);
+  // The rows are read to their last level. out: [queries, stride].
+  void (*multiply)(const Batch<Code>& batch, const Queries& queries, float* out);
 };
 
 struct Backend {
   const char* name;
-  int lanes;
+  int lanes;  // the most rows that a thread encodes at once
   bool (*supported)();
   Kernels<Codec, Search> plain;
   Kernels<Basis, BasisSearch> basis;
+  void (*pool)(const PoolJob& job);
 
   const auto& of(const Codec&) const { return plain; }
   const auto& of(const Basis&) const { return basis; }

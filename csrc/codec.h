@@ -60,31 +60,44 @@ struct Codec {
     require(window_bits <= bits * width, "window longer than the row");
     for (int label = 0; label < kLabels; ++label)
       require(alphabet[label] && alphabet[label] == -alphabet[kLabels - 1 - label], "alphabet not mirrored");
+    code_bytes_ = (bits * width + 7) / 8, spare_bits_ = bits * width % 8;
+    ring_bytes_ = (chunks() * bits * kChunk / 8 + 32 + 31) / 32 * 32;
   }
 
   int label(uint32_t window) const { return uint16_t(multiplier * window + increment) >> (16 - kLabelBits); }
   uint16_t window_mask() const { return uint16_t((1u << window_bits) - 1); }
-  int code_bytes() const { return (bits * width + 7) / 8; }
-  int record_bytes() const { return code_bytes() + 2; }
+  int code_bytes() const { return code_bytes_; }
+  int record_bytes() const { return code_bytes_ + 2; }
   int chunks() const { return (width + kChunk - 1) / kChunk; }
 
   // A ring is a record's code followed by its own first bits. Decoders load up to 32 bytes at any chunk.
-  int ring_bytes() const { return (chunks() * bits * kChunk / 8 + 32 + 31) / 32 * 32; }
+  int ring_bytes() const { return ring_bytes_; }
 
   void unroll(const uint8_t* record, int level, uint8_t* staged) const {
     unroll(record, staged + level * ring_bytes());
   }
 
   void unroll(const uint8_t* record, uint8_t* ring) const {
-    const int whole = bits * width / 8, spare = bits * width % 8;
-    if (whole >= 32) {  // fixed-size copies compile to two moves; a call to memcpy takes longer than they do
-      for (int at = 0; at + 32 < whole; at += 32) std::memcpy(ring + at, record + at, 32);
-      std::memcpy(ring + whole - 32, record + whole - 32, 32);
-    } else {
-      std::memcpy(ring, record, whole);
-    }
-    store<uint32_t>(ring + whole, (record[whole] & ((1u << spare) - 1)) | load<uint16_t>(record) << spare);
+    if (code_bytes_ > 64) std::memcpy(ring, record, code_bytes_);
+    else if (code_bytes_ >= 32) copy_ends<32>(record, ring);
+    else if (code_bytes_ >= 16) copy_ends<16>(record, ring);
+    else std::memcpy(ring, record, code_bytes_);
+    const uint32_t first_bits = load<uint16_t>(record);
+    if (spare_bits_ == 0) return store(ring + code_bytes_, first_bits);
+    store<uint32_t>(ring + code_bytes_ - 1,
+                    (record[code_bytes_ - 1] & ((1u << spare_bits_) - 1)) | first_bits << spare_bits_);
   }
+
+ private:
+  // Fixed-size copies compile to a move or two; a call to memcpy takes longer than they do.
+  template <size_t Bytes>
+  void copy_ends(const uint8_t* record, uint8_t* ring) const {
+    std::memcpy(ring, record, Bytes);
+    std::memcpy(ring + code_bytes_ - Bytes, record + code_bytes_ - Bytes, Bytes);
+  }
+
+  int code_bytes_, ring_bytes_;
+  int spare_bits_;  // in the code's last byte, unless that is full
 };
 
 // The last run that starts at or before a row. The bisection is branch-free, since hashed ids are

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <memory>
+#include <utility>
 
 #include "parallel.h"
 
@@ -10,30 +11,42 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr int kBlock = 8;               // rows staged, then decoded
-constexpr int kSortedBlock = 1024;      // the same with a basis, where rows of one matrix must meet
-constexpr int kMultipliedBlock = 128;   // the same for a product, which prepares its queries for each block
-constexpr int kPooledValues = 1 << 16;  // decoded at a time, before they are pooled
-constexpr int kAhead = 32;              // rows between a cache prefetch and its use
+// Slices in a batch.
+constexpr int kPlainBatch = 256;
+constexpr int kSortedBatch = 1024;     // with a basis, where rows of one matrix must meet
+constexpr int kMultipliedBatch = 128;  // a product prepares its queries for each batch
+
+constexpr int kPooledValues = 1 << 12;  // decoded at a time, so that they are pooled from the nearest cache
+constexpr int kWatched = 8;             // slices between two looks at the clock
 constexpr int64_t kValuesPerThread = 1 << 20;    // less work does not repay starting a thread
 constexpr int64_t kAnnounced = 1 << 16;          // rows on their way from disk at once: 256 MiB of pages
 constexpr int64_t kCachedOutputBytes = 8 << 20;  // larger outputs are written past the cache
-constexpr auto kDiskStall = std::chrono::microseconds(40);  // staging from memory takes under one
+constexpr auto kDiskStall = std::chrono::microseconds(40);  // reading them from memory takes under one
 
-template <class Value>
-void narrow_row(const float* row, int width, Value (*narrow)(float), void* out, int64_t at) {
-  std::transform(row, row + width, static_cast<Value*>(out) + at * width, narrow);
+struct alignas(64) CacheLine {
+  uint8_t bytes[64];
+};
+
+int batch_size(const Code& code) { return std::holds_alternative<Basis>(code) ? kSortedBatch : kPlainBatch; }
+
+// Calls work(share, shares) on as many threads as decoding so many values repays.
+template <class Work>
+void share_out(int64_t values, int threads, const Work& work) {
+  const int shares = int(std::max<int64_t>(1, std::min<int64_t>(threads, values / kValuesPerThread)));
+  run_in_parallel(shares, [&](int share) { work(share, shares); });
+}
+
+template <Output Type>
+void store_row(const float* row, int width, void* out) {
+  std::transform(row, row + width, static_cast<Stored<Type>*>(out), stored<Type>);
 }
 
 }  // namespace
 
-// One thread's room for staged slices, and where their results go.
-struct Table::Scratch {
-  StagedRow* staged;
-  uint8_t* rings;
-  int batch;  // finish them once there are this many
-  uint8_t* out;
-  int64_t out_bytes;  // of each
+// What one thread has asked of the disk.
+struct Table::Paging {
+  int64_t announced;       // the request's rows before this one
+  uint64_t files[2] = {};  // that each tier was read from
 };
 
 Table::Table(const Backend& backend, Code code, Means means, std::vector<Tier> tiers, Served served,
@@ -72,14 +85,8 @@ void Table::check(const Request& request) const {
     if (!served_.has(request.ids[at])) throw std::out_of_range(std::to_string(request.ids[at]));
 }
 
-[[gnu::always_inline]] inline void Table::warm(const Request& request, int64_t at) const {
-  const auto [id, levels] = read(request, at);
-  if (levels > request.refining) tiers_[0].warm(id, record_bytes_);
-  if (levels > 1) tiers_[1].warm(id, (levels - 1) * record_bytes_);
-}
-
-void Table::announce_rows(const Request& request, int64_t begin, int64_t end) const {
-  for (int64_t at = begin; at < end; ++at) {
+void Table::announce_rows(const Request& request, Span span) const {
+  for (int64_t at = span.begin; at < span.end; ++at) {
     const auto [id, levels] = read(request, at);
     if (levels > request.refining && tiers_[0].mapped()) announce(tiers_[0].at(id), record_bytes_);
     if (levels > 1 && tiers_[1].mapped()) announce(tiers_[1].at(id), (levels - 1) * record_bytes_);
@@ -88,7 +95,7 @@ void Table::announce_rows(const Request& request, int64_t begin, int64_t end) co
 
 void Table::prefetch(const Request& request) const {
   check(request);
-  announce_rows(request, 0, request.count);
+  announce_rows(request, {0, request.count});
 }
 
 Counts Table::counts(bool reset) const {
@@ -97,19 +104,18 @@ Counts Table::counts(bool reset) const {
 }
 
 void Table::lookup(const Request& request, Output output, void* out, int threads) const {
-  const int64_t row_bytes = int64_t(width_) * output_bytes(output);
-  const bool stream =
-      request.count * row_bytes > kCachedOutputBytes && reinterpret_cast<uintptr_t>(out) % 64 == 0;
-  const bool sorted = std::holds_alternative<Basis>(code_);
-  const int64_t cost = sorted ? width_ * (width_ / slices_ / 8) : width_;  // of a row, in plain values
-  const auto decode = [&]<class Code>(const Code& code, std::span<StagedRow> rows) {
-    if constexpr (std::is_same_v<Code, Basis>)
-      std::ranges::sort(rows, {}, [](const StagedRow& row) { return int64_t(row.matrix) << 3 | row.levels; });
-    backend_.of(code).decode({code, rows, output, stream});
-  };
-  stage(request, threads, cost, static_cast<uint8_t*>(out), row_bytes / slices_, sorted ? kSortedBlock : 1,
-        decode);
-  if (!exact_.ids.empty()) restore_exact_rows(request, output, out);
+  check(request);
+  const int64_t bytes = width_ / slices_ * output_bytes(output);
+  const bool aligned = (reinterpret_cast<uintptr_t>(out) | bytes) % 64 == 0;
+  const Destination destination{out, 0, bytes,
+                                aligned && request.count * slices_ * bytes > kCachedOutputBytes};
+  const int64_t cost = std::holds_alternative<Basis>(code_) ? width_ / slices_ / 8 : 1;  // of a value
+  share_out(request.count * width_ * cost, threads, [&](int share, int shares) {
+    const Span span{request.count * share / shares, request.count * (share + 1) / shares};
+    walk(request, span, batch_size(code_),
+         [&](const auto& batch) { backend_.of(batch.code).decode(batch, output, destination); });
+    restore_exact_rows(request, span, output, destination);
+  });
 }
 
 void Table::multiply(const Request& request, const Queries& queries, float* out, int threads) const {
@@ -117,11 +123,13 @@ void Table::multiply(const Request& request, const Queries& queries, float* out,
   require(
       slices_ == 1 && means_.starts.size() == 1 && (!basis || basis->starts.size() == 1) && !served_.shard,
       "only a whole table of one slice and one run can be multiplied");
-  const auto multiply = [&](const auto& code, std::span<StagedRow> rows) {
-    backend_.of(code).multiply({code, rows, queries});
-  };
-  stage({request.count, request.ids, {}, levels_, false}, threads, width_ * queries.count,
-        reinterpret_cast<uint8_t*>(out), sizeof(float), kMultipliedBlock, multiply);
+  const Request whole{request.count, request.ids, {}, levels_, false};
+  check(whole);
+  share_out(request.count * width_ * queries.count, threads, [&](int share, int shares) {
+    const Span span{request.count * share / shares, request.count * (share + 1) / shares};
+    walk(whole, span, kMultipliedBatch,
+         [&](const auto& batch) { backend_.of(batch.code).multiply(batch, queries, out); });
+  });
 }
 
 void Table::pool(const Request& request, const Bags& bags, float* out, int threads) const {
@@ -129,137 +137,128 @@ void Table::pool(const Request& request, const Bags& bags, float* out, int threa
   require(!offsets.empty() && offsets[0] == 0 && offsets.back() == request.count &&
               std::ranges::is_sorted(offsets),
           "offsets out of order");
-  check(request);
+  const Request whole{request.count, request.ids, {}, levels_, false};
+  check(whole);
   std::fill_n(out, (offsets.size() - 1) * width_, 0.0f);
-  const int shares = int(std::clamp<int64_t>(request.count * width_ / kValuesPerThread, 1, threads));
-  const int64_t piece = std::max(1, kPooledValues / width_);
-  run_in_parallel(shares, [&](int share) {
-    const auto first_bag = [&](int of) {
-      return std::ranges::lower_bound(offsets, request.count * of / shares);
-    };
-    auto bag = first_bag(share);
-    std::vector<float> rows(piece * width_);
-    for (int64_t at = *bag, end = *first_bag(share + 1); at < end;) {
-      const int64_t count = std::min(piece, end - at);
-      const Integers ids{static_cast<const char*>(request.ids.data) + at * (request.ids.wide ? 8 : 4),
-                         request.ids.wide};
-      lookup({count, ids, {}, levels_, false}, Output::kFloat32, rows.data(), 1);
-      for (const float* row = rows.data(); row < rows.data() + count * width_; row += width_, ++at) {
-        while (bag[1] <= at) ++bag;
-        float* pooled = out + (bag - offsets.begin()) * width_;
-        const float weight = bags.weights ? bags.weights[at] : 1;
-        if (bags.pooling != Pooling::kMax)
-          for (int t = 0; t < width_; ++t) pooled[t] += weight * row[t];
-        else if (at == bag[0]) std::copy_n(row, width_, pooled);
-        else
-          for (int t = 0; t < width_; ++t) pooled[t] = std::max(pooled[t], row[t]);
-        if (bags.pooling == Pooling::kMean && at + 1 == bag[1])
-          for (int t = 0; t < width_; ++t) pooled[t] /= float(bag[1] - bag[0]);
+  // Ids that are decoded at a time.
+  const int piece =
+      std::max(1, std::holds_alternative<Basis>(code_) ? kSortedBatch / slices_ : kPooledValues / width_);
+  share_out(request.count * width_, threads, [&](int share, int shares) {
+    const size_t first = bags.from(request.count * share / shares);
+    const size_t next = bags.from(request.count * (share + 1) / shares);
+    BagFiller filler(backend_, bags, first, width_, out);
+    const auto room = std::make_unique_for_overwrite<CacheLine[]>(piece * (width_ * sizeof(float) / 64 + 1));
+    walk(whole, {offsets[first], offsets[next]}, batch_size(code_), [&](auto batch) {
+      for (auto left = batch.rows; !left.empty(); left = left.subspan(batch.rows.size())) {
+        batch.rows = left.first(std::min<size_t>(left.size(), piece * slices_));
+        const int64_t at = left[0].place / slices_, count = batch.rows.size() / slices_;
+        const Destination decoded{room.get(), left[0].place, int64_t(batch.code.width * sizeof(float))};
+        backend_.of(batch.code).decode(batch, Output::kFloat32, decoded);
+        restore_exact_rows(whole, {at, at + count}, Output::kFloat32, decoded);
+        filler.add(reinterpret_cast<const float*>(room.get()), count);
       }
-    }
+    });
   });
 }
 
-void Table::restore_exact_rows(const Request& request, Output output, void* out) const {
-  for (int64_t at = 0; at < request.count; ++at) {
+void Table::restore_exact_rows(const Request& request, Span span, Output output,
+                               const Destination& destination) const {
+  for (int64_t at = span.begin; !exact_.ids.empty() && at < span.end; ++at) {
     const auto [id, levels] = read(request, at);
     const size_t place = run_of(exact_.ids, id);
     if (exact_.ids[place] != id || levels <= request.refining) continue;
-    const float* row = &exact_.values[place * width_];
-    if (output == Output::kFloat32)
-      narrow_row<float>(row, width_, [](float value) { return value; }, out, at);
-    else narrow_row(row, width_, output == Output::kFloat16 ? to_float16 : to_bfloat16, out, at);
+    const auto store = output == Output::kFloat32   ? store_row<Output::kFloat32>
+                       : output == Output::kFloat16 ? store_row<Output::kFloat16>
+                                                    : store_row<Output::kBfloat16>;
+    store(&exact_.values[place * width_], width_, destination.of(at * slices_));
   }
 }
 
-// Shares the request among threads, given the `values` that a row costs. Each calls finish(code, slices).
+// Returns how many slices it has found. No record is read.
+size_t Table::find(const Request& shared, Span span, FoundRow* __restrict found, Counts& counts) const {
+  const Request request = shared;
+  const int slice_bytes = record_bytes_ / slices_;
+  FoundRow* next = found;
+  Counts sum = counts;
+  for (int64_t at = span.begin; at < span.end; ++at) {
+    const auto [id, levels] = read(request, at);
+    if (request.refining && levels <= 1) continue;
+    const uint8_t* first = levels > 0 ? tiers_[0].at(id) : nullptr;
+    const uint8_t* deeper = levels > 1 ? tiers_[1].at(id) : nullptr;
+    *next++ = {first, deeper, id, at * slices_, levels, 0};
+    for (int slice = 1; slice < slices_; ++slice) {
+      if (first) first += slice_bytes;
+      if (deeper) deeper += slice_bytes;
+      *next++ = {first, deeper, id, at * slices_ + slice, levels, slice};
+    }
+    sum.lookups += levels > 0;
+    if (levels > 1) sum.deeper_reads += 1, sum.deeper_levels += levels - 1;
+  }
+  counts = sum;
+  for (size_t beyond = 0; beyond < 2 * kBurst; ++beyond) next[beyond].levels = 0;
+  return next - found;
+}
+
+// Checks mapped records and brings them into memory. `span` is all that this thread has to read.
+template <class Code>
+void Table::page_in(const Request& request, Span span, const Batch<Code>& batch, Paging& paging) const {
+  const auto touch = [](const volatile uint8_t* record) { (void)*record; };
+  auto started = Clock::now();
+  for (size_t index = 0; index < batch.rows.size(); ++index) {
+    if (index % kBurst == 0) batch.warm_burst(index + kBurst);
+    const FoundRow& row = batch.rows[index];
+    if (row.slice == 0 && row.levels > 0)
+      paging.files[0] |= tiers_[0].check(row.id, record_bytes_), touch(row.first);
+    if (row.slice == 0 && row.levels > 1)
+      paging.files[1] |= tiers_[1].check(row.id, (row.levels - 1) * record_bytes_), touch(row.deeper);
+
+    // Announcing a row costs many times more than reading a cached one, so wait for the first stall.
+    if (index % kWatched != kWatched - 1 || row.place < paging.announced * slices_) continue;
+    if (const auto before = std::exchange(started, Clock::now()); started - before > kDiskStall) {
+      const int64_t next = row.place / slices_ + 1;
+      paging.announced = std::min(span.end, next + kAnnounced);
+      announce_rows(request, {next, paging.announced});
+    }
+  }
+}
+
+// Calls finish(batch) for the span's rows, in order and whole.
 template <class Finish>
-void Table::stage(const Request& request, int threads, int64_t values, uint8_t* out, int64_t out_bytes,
-                  int batch, const Finish& finish) const {
-  check(request);
-  const int shares =
-      int(std::max<int64_t>(1, std::min<int64_t>(threads, request.count * values / kValuesPerThread)));
-  const auto work = [&](const auto& code, int share) {
-    const int64_t begin = request.count * share / shares, end = request.count * (share + 1) / shares;
-    const size_t room = std::min<int64_t>(batch - 1 + kBlock * slices_, (end - begin) * slices_);
-    const auto staged = std::make_unique_for_overwrite<StagedRow[]>(room);
-    std::vector<uint8_t> rings(room * levels_ * code.ring_bytes());
-    const Scratch scratch{staged.get(), rings.data(), batch, out, out_bytes};
+void Table::walk(const Request& request, Span span, int batch_size, const Finish& finish) const {
+  const int64_t step = std::max<int64_t>(1, std::min<int64_t>(batch_size / slices_, span.end - span.begin));
+  const size_t room = step * slices_;
+  const auto found = std::make_unique_for_overwrite<FoundRow[]>(room + 2 * kBurst);
+  const auto staged = std::make_unique_for_overwrite<StagedRow[]>(room);
+  Counts counts;
+  Paging paging{span.begin};
+  const auto work = [&]<class Code>(const Code& code) {
+    const auto rings =
+        std::make_unique_for_overwrite<CacheLine[]>(room * levels_ * code.ring_bytes() / 64 + 1);
+    Batch<Code> batch{code, means_, slices_, {}, staged.get(), reinterpret_cast<uint8_t*>(rings.get())};
     survive_read_faults([&] {
-      const Counts done = slices_ > 1 ? gather<true>(code, request, begin, end, scratch, finish)
-                                      : gather<false>(code, request, begin, end, scratch, finish);
-      if (!request.refining) lookups_ += done.lookups;
-      deeper_reads_ += done.deeper_reads;
-      deeper_levels_ += done.deeper_levels;
+      for (int64_t at = span.begin; at < span.end; at += step) {
+        batch.rows = {found.get(), find(request, {at, std::min(span.end, at + step)}, found.get(), counts)};
+        batch.warm_burst(0);
+        if (tiers_.front().mapped() || (tiers_.back().mapped() && counts.deeper_reads))
+          page_in(request, span, batch, paging);
+        finish(batch);
+      }
     });
   };
   try {
-    run_in_parallel(shares,
-                    [&](int share) { std::visit([&](const auto& code) { work(code, share); }, code_); });
+    std::visit(work, code_);
   } catch (const ReadFault&) {
     for (const Tier& tier : tiers_) tier.require_unchanged(~0ull);  // names the file, if one was cut
     throw;
-  }
-}
-
-template <bool Sliced, class Code, class Finish>
-Counts Table::gather(const Code& shared, const Request request, int64_t begin, int64_t end,
-                     const Scratch& room, const Finish& finish) const {
-  // Copies that the byte stores below cannot alias.
-  constexpr bool kPlain = std::is_same_v<Code, Codec>;
-  const std::conditional_t<kPlain, Code, const Code&> code = shared;
-  const auto [staged, rings, batch, out, out_bytes] = room;
-  const int slices = Sliced ? slices_ : 1;
-  const bool mapped = tiers_.front().mapped() || tiers_.back().mapped();
-  for (int64_t at = begin; at < std::min(end, begin + kAhead); ++at) warm(request, at);
-
-  Counts done;
-  uint64_t files[2] = {};  // that each tier was read from
-  int count = 0;
-  uint8_t* ring = rings;
-  for (int64_t at = begin, announced = begin; at < end;) {
-    // Announcing a row costs many times more than reading a cached one, so wait for the first stall.
-    const bool watching = mapped && at >= announced;
-    const auto started = watching ? Clock::now() : Clock::time_point();
-    for (const int64_t stop = std::min(end, at + kBlock); at < stop; ++at) {
-      if (at + kAhead < end) warm(request, at + kAhead);
-      const auto [id, levels] = read(request, at);
-      if (request.refining && levels <= 1) continue;
-      if (levels > 0) files[0] |= tiers_[0].check(id, record_bytes_);
-      if (levels > 1) files[1] |= tiers_[1].check(id, (levels - 1) * record_bytes_);
-      for (int slice = 0; slice < slices; ++slice) {
-        StagedRow& row =
-            staged[count++] = {ring, levels, 0, 0, nullptr, out + (at * slices + slice) * out_bytes};
-        if (levels == 0) continue;
-        const uint8_t* record = tiers_[0].at(id) + slice * code.record_bytes();
-        code.unroll(record, 0, ring);
-        for (int level = 1; level < levels; ++level) {
-          record = tiers_[1].at(id) + ((level - 1) * slices + slice) * code.record_bytes();
-          code.unroll(record, level, ring);
-        }
-        ring += levels * code.ring_bytes();
-        const auto gain = load<uint16_t>(record + code.code_bytes());
-        row.gain = from_bfloat16(gain & ~kCentred);
-        if (gain & kCentred) row.mean = means_.of(id, slices * code.width) + slice * code.width;
-        if constexpr (!kPlain) row.matrix = int(run_of(code.starts, id)) * slices + slice;
-      }
-      if (levels) done.lookups += 1, done.deeper_reads += levels > 1, done.deeper_levels += levels - 1;
-    }
-    if (watching && Clock::now() - started > kDiskStall) {
-      announced = std::min(end, at + kAnnounced);
-      announce_rows(request, at, announced);
-    }
-    if (count >= batch || at == end) {
-      finish(code, std::span(staged, count));
-      count = 0, ring = rings;
-    }
   }
 #if defined(__x86_64__)
   __builtin_ia32_sfence();  // other threads may not see streamed stores until then
 #endif
   // Afterwards, so that it covers the rows just read.
-  for (size_t tier = 0; tier < tiers_.size(); ++tier) tiers_[tier].require_unchanged(files[tier]);
-  return done;
+  for (size_t tier = 0; tier < tiers_.size(); ++tier) tiers_[tier].require_unchanged(paging.files[tier]);
+  if (!request.refining) lookups_ += counts.lookups;
+  deeper_reads_ += counts.deeper_reads;
+  deeper_levels_ += counts.deeper_levels;
 }
 
 }  // namespace gramlet

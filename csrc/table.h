@@ -1,7 +1,7 @@
 // Row ids to decoded rows.
 #pragma once
 
-#include "backend.h"
+#include "bags.h"
 #include "tier.h"
 
 namespace gramlet {
@@ -21,15 +21,6 @@ struct Request {
   Integers levels;  // to read for each id; or null
   int level;        // to read for all ids otherwise
   bool refining;    // the output already holds level 1, so rows that need no more are left alone
-};
-
-enum class Pooling { kSum, kMean, kMax };
-
-// Bag b is the ids from offsets[b] up to offsets[b + 1].
-struct Bags {
-  std::vector<int64_t> offsets;
-  const float* weights;  // for each id, in a sum; or null
-  Pooling pooling;
 };
 
 struct Served {
@@ -74,19 +65,22 @@ class Table {
     int levels;  // 0 if the id is not served
   };
 
-  struct Scratch;
+  struct Span {  // of a request
+    int64_t begin, end;
+  };
+
+  struct Paging;
 
   Read read(const Request& request, int64_t at) const;
   void check(const Request& request) const;
-  void warm(const Request& request, int64_t at) const;
-  void announce_rows(const Request& request, int64_t begin, int64_t end) const;
+  void announce_rows(const Request& request, Span span) const;
+  void restore_exact_rows(const Request& request, Span span, Output output,
+                          const Destination& destination) const;
+  size_t find(const Request& request, Span span, FoundRow* found, Counts& counts) const;
+  template <class Code>
+  void page_in(const Request& request, Span span, const Batch<Code>& batch, Paging& paging) const;
   template <class Finish>
-  void stage(const Request& request, int threads, int64_t values, uint8_t* out, int64_t out_bytes, int batch,
-             const Finish& finish) const;
-  template <bool Sliced, class Code, class Finish>
-  Counts gather(const Code& code, Request request, int64_t begin, int64_t end, const Scratch& scratch,
-                const Finish& finish) const;
-  void restore_exact_rows(const Request& request, Output output, void* out) const;
+  void walk(const Request& request, Span span, int batch_size, const Finish& finish) const;
 
   const Backend& backend_;
   const Code code_;

@@ -50,14 +50,6 @@ class Tier {
       if (file_bits >> part % 64 & 1) files_[part]->require_unchanged();
   }
 
-  // Left to itself, GCC finds that this function has no effect and drops the call.
-  [[gnu::always_inline]] void warm(int64_t id, int bytes) const {
-    const uint8_t* record = at(id);
-    __builtin_prefetch(record);
-    __builtin_prefetch(record + bytes / 2);
-    __builtin_prefetch(record + bytes - 1);
-  }
-
   const size_t row_bytes;
 
  private:

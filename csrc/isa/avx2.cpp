@@ -1,5 +1,6 @@
 // AVX2. Its only table lookup has 16 bytes, so the decoder looks up half the alphabet and mirrors it.
 #if defined(__x86_64__)
+#include <cpuid.h>
 #include <immintrin.h>
 
 #include "common.h"
@@ -7,29 +8,29 @@
 namespace gramlet {
 namespace {
 
-// Byte shuffles and a shift for 16 windows. A shuffle index of 0x80 gives zero.
-constexpr auto kFirstByte = per_window<16>([](int bit) { return bit / 8 << 8 | 0x80; });
-constexpr auto kNextBytes = per_window<16>([](int bit) { return (bit / 8 + 2) << 8 | (bit / 8 + 1); });
-constexpr auto kAlign = per_window<16>([](int bit) { return 256 >> bit % 8; });
+// Each 32 bits of a vector serve four values. Unpacking bytes to words undoes this order of their first ones.
+constexpr int kFirstValues[] = {0, 4, 16, 20, 8, 12, 24, 28};
+constexpr uint8_t kLowThenHighBytes[] = {0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15};
 
-GRAMLET_TARGET_BEGIN("avx2,bmi2")
+GRAMLET_TARGET_BEGIN("avx2,bmi2,f16c")
 
 using Lanes = int16_t __attribute__((vector_size(32)));
+using Words = uint16_t __attribute__((vector_size(32)));
+using Bytes = uint8_t __attribute__((vector_size(32)));
 
-inline Lanes minimum(Lanes a, Lanes b) { return Lanes(_mm256_min_epi16(__m256i(a), __m256i(b))); }
-inline Lanes add_saturated(Lanes a, Lanes b) { return Lanes(_mm256_adds_epi16(__m256i(a), __m256i(b))); }
+inline Words minimum(Words a, Words b) { return Words(_mm256_min_epu16(__m256i(a), __m256i(b))); }
+inline Bytes minimum(Bytes a, Bytes b) { return Bytes(_mm256_min_epu8(__m256i(a), __m256i(b))); }
+inline Words add_saturated(Words a, Words b) { return Words(_mm256_adds_epu16(__m256i(a), __m256i(b))); }
+inline Bytes add_saturated(Bytes a, Bytes b) { return Bytes(_mm256_adds_epu8(__m256i(a), __m256i(b))); }
 inline Lanes subtract_saturated(Lanes a, Lanes b) { return Lanes(_mm256_subs_epi16(__m256i(a), __m256i(b))); }
 inline Lanes multiply_high(Lanes a, Lanes b) { return Lanes(_mm256_mulhi_epi16(__m256i(a), __m256i(b))); }
+inline Bytes pack(Lanes a, Lanes b) { return Bytes(_mm256_packus_epi16(__m256i(a), __m256i(b))); }
+inline Bytes count_equal(Bytes counts, Bytes a, Bytes b) { return counts - Bytes(a == b); }
 
 inline __m256i load256(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
-template <bool Stream = false>
-inline void store256(void* to, __m256i value) {
-  if constexpr (Stream) _mm256_stream_si256(static_cast<__m256i*>(to), value);
-  else _mm256_storeu_si256(static_cast<__m256i*>(to), value);
-}
-inline __m256i load_twice(const void* from) {
-  return _mm256_broadcastsi128_si256(_mm_loadu_si128(static_cast<const __m128i*>(from)));
-}
+inline void stream(void* to, Words value) { _mm256_stream_si256(static_cast<__m256i*>(to), __m256i(value)); }
+inline __m128i load128(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
+inline __m256i load_twice(const void* from) { return _mm256_broadcastsi128_si256(load128(from)); }
 
 // 32 bytes. An index of 16 or more reads both halves, and the second cancels the first.
 struct ByteTable {
@@ -60,48 +61,56 @@ inline float sum_lanes(Floats values) {
   const __m128 four = _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1);
   return (four[0] + four[2]) + (four[1] + four[3]);
 }
+inline Sums widen(const int8_t* from) {
+  return Sums(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+}
+inline Sums widen(const int16_t* from) { return Sums(_mm256_cvtepi16_epi32(load128(from))); }
+inline Words to_float16(Floats first, Floats second) {
+  return Words(_mm256_setr_m128i(_mm256_cvtps_ph(first, _MM_FROUND_TO_NEAREST_INT),
+                                 _mm256_cvtps_ph(second, _MM_FROUND_TO_NEAREST_INT)));
+}
+inline Words upper_halves(Sums first, Sums second) {
+  return Words(_mm256_permute4x64_epi64(_mm256_packs_epi32(__m256i(first >> 16), __m256i(second >> 16)),
+                                        0b11'01'10'00));
+}
 
 class Expander {
  public:
-  static constexpr bool kScalesAlphabet = true;
+  static constexpr bool kPaints = true;
 
   explicit Expander(const Codec& codec)
-      : chunks_(codec.chunks()), half_chunk_bytes_(codec.bits * kChunk / 16),
-        first_byte_(load256(&kFirstByte[codec.bits])), next_bytes_(load256(&kNextBytes[codec.bits])),
-        align_(load256(&kAlign[codec.bits])), mask_(_mm256_set1_epi16(codec.window_mask())),
-        multiplier_(_mm256_set1_epi16(codec.multiplier)), increment_(_mm256_set1_epi16(codec.increment)),
+      : chunks_(codec.chunks()), chunk_bytes_(codec.bits * kChunk / 8),
+        paired_(codec.bits < 4 && codec.bits + codec.window_bits <= 16), one_value_(Sums{} + codec.bits),
+        two_values_up_(16 - 2 * one_value_), mask_(Words{} + codec.window_mask()),
+        multiplier_(Words{} + codec.multiplier), increment_(Words{} + codec.increment),
         alphabet_(load_twice(&codec.alphabet[0]), load_twice(&codec.alphabet[16])) {
-    for (int i = 0; i < 4; ++i) {  // in the order that the packs in bfloat16() undo
-      const __m128i eight = _mm_setr_epi32(load<int32_t>(&codec.alphabet[4 * i]),
-                                           load<int32_t>(&codec.alphabet[16 + 4 * i]), 0, 0);
-      alphabet_floats_[i] = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(eight));
-    }
+    const Sums first_bits = Sums(load256(kFirstValues)) * codec.bits;
+    const Sums skipped = paired_ ? Sums{} : Sums{0, 0, 0, 0, 1, 1, 1, 1} * codec.bits;
+    four_bytes_ = ((first_bits >> 3) - skipped) * 0x01010101 + 0x03020100, phases_ = first_bits & 7;
   }
 
   void points(const uint8_t* ring, int8_t* out) const {
-    for (int chunk = 0; chunk < chunks_; ++chunk, ring += 2 * half_chunk_bytes_, out += kChunk) {
+    for (int chunk = 0; chunk < chunks_; ++chunk, ring += chunk_bytes_, out += kChunk) {
       const auto [index, mirrored] = labels(ring);
       const __m256i points = _mm256_sub_epi8(_mm256_xor_si256(alphabet_[index], mirrored), mirrored);
-      store256(out, _mm256_permute4x64_epi64(points, 0b11'01'10'00));
+      _mm256_storeu_si256(reinterpret_cast<__m256i*>(out), _mm256_permute4x64_epi64(points, 0b11'01'10'00));
     }
   }
 
-  // Scales and rounds 32 alphabet entries instead of every value, then looks up their two bytes.
-  template <bool Stream>
-  void bfloat16(const uint8_t* ring, float gain, uint16_t* out) const {
-    const __m256i first = _mm256_packus_epi32(scaled(0, gain), scaled(1, gain));
-    const __m256i second = _mm256_packus_epi32(scaled(2, gain), scaled(3, gain));
-    const __m256i byte = _mm256_set1_epi16(0xff);
-    const ByteTable low =
-        spread(_mm256_packus_epi16(_mm256_and_si256(first, byte), _mm256_and_si256(second, byte)));
-    const ByteTable high =
-        spread(_mm256_packus_epi16(_mm256_srli_epi16(first, 8), _mm256_srli_epi16(second, 8)));
-    for (int chunk = 0; chunk < chunks_; ++chunk, ring += 2 * half_chunk_bytes_, out += kChunk) {
+  // Calls put() with each vector of values. palette: the 16-bit floats that stand for the first 32 labels.
+  template <class Put>
+  void paint(const uint8_t* ring, const Words* palette, Put put) const {
+    const __m256i apart = load_twice(kLowThenHighBytes);
+    const __m256i first = _mm256_shuffle_epi8(__m256i(palette[0]), apart);
+    const __m256i second = _mm256_shuffle_epi8(__m256i(palette[1]), apart);
+    const ByteTable low(_mm256_permute4x64_epi64(first, 0x88), _mm256_permute4x64_epi64(second, 0x88));
+    const ByteTable high(_mm256_permute4x64_epi64(first, 0xdd), _mm256_permute4x64_epi64(second, 0xdd));
+    for (int chunk = 0; chunk < chunks_; ++chunk, ring += chunk_bytes_) {
       const auto [index, mirrored] = labels(ring);
       const __m256i lows = low[index];
       const __m256i highs = _mm256_xor_si256(high[index], _mm256_and_si256(mirrored, _mm256_set1_epi8(-128)));
-      store256<Stream>(out, _mm256_unpacklo_epi8(lows, highs));
-      store256<Stream>(out + 16, _mm256_unpackhi_epi8(lows, highs));
+      put(Words(_mm256_unpacklo_epi8(lows, highs)));
+      put(Words(_mm256_unpackhi_epi8(lows, highs)));
     }
   }
 
@@ -112,42 +121,45 @@ class Expander {
 
   // One byte for each of values 0-7, 16-23, 8-15, 24-31.
   Labels labels(const uint8_t* ring) const {
-    const __m256i labels = _mm256_packs_epi16(signed_labels(ring), signed_labels(ring + half_chunk_bytes_));
+    // A shuffle reaches 16 bytes, and at 4 bits a chunk's windows cover 18.
+    const __m256i bytes =
+        paired_ ? load_twice(ring)
+                : _mm256_inserti128_si256(load_twice(ring), load128(ring + chunk_bytes_ / 4), 1);
+    const __m256i bits =
+        _mm256_srlv_epi32(_mm256_shuffle_epi8(bytes, __m256i(four_bytes_)), __m256i(phases_));
+    const __m256i even = first_and_third(bits);
+    const __m256i odd = paired_ ? skip_value(even) : first_and_third(skip_value(bits));
+    const __m256i labels =
+        _mm256_blendv_epi8(__m256i(hashes(odd) >> (8 - kLabelBits)),
+                           __m256i(hashes(even) >> (16 - kLabelBits)), _mm256_set1_epi16(0xff));
     const __m256i mirrored = _mm256_cmpgt_epi8(_mm256_setzero_si256(), labels);
     return {_mm256_xor_si256(labels, mirrored), mirrored};
   }
 
-  // AVX2 has no 16-bit shift by lane, so two multiplies align the bytes of each window.
-  __m256i signed_labels(const uint8_t* ring) const {
-    const __m256i bytes = load_twice(ring);
-    const __m256i head = _mm256_mulhi_epu16(_mm256_shuffle_epi8(bytes, first_byte_), align_);
-    const __m256i tail = _mm256_mullo_epi16(_mm256_shuffle_epi8(bytes, next_bytes_), align_);
-    const __m256i windows = _mm256_and_si256(_mm256_or_si256(head, tail), mask_);
-    return _mm256_srai_epi16(_mm256_add_epi16(_mm256_mullo_epi16(windows, multiplier_), increment_),
-                             16 - kLabelBits);
+  // AVX2 has no 16-bit shift by lane, but values 0 and 2 of every four can share a 32-bit one.
+  __m256i first_and_third(__m256i bits) const {
+    return _mm256_blend_epi16(bits, _mm256_sllv_epi32(bits, __m256i(two_values_up_)), 0xaa);
   }
+  __m256i skip_value(__m256i bits) const { return _mm256_srlv_epi32(bits, __m256i(one_value_)); }
+  Lanes hashes(__m256i windows) const { return Lanes((Words(windows) & mask_) * multiplier_ + increment_); }
 
-  __m256i scaled(int quarter, float gain) const {
-    const __m256i bits = _mm256_castps_si256(_mm256_mul_ps(alphabet_floats_[quarter], _mm256_set1_ps(gain)));
-    const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
-    return _mm256_srli_epi32(_mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), odd), 16);
-  }
-
-  static ByteTable spread(__m256i bytes) {
-    return {_mm256_permute2x128_si256(bytes, bytes, 0x00), _mm256_permute2x128_si256(bytes, bytes, 0x11)};
-  }
-
-  const int chunks_, half_chunk_bytes_;
-  const __m256i first_byte_, next_bytes_, align_, mask_, multiplier_, increment_;
+  const int chunks_, chunk_bytes_;
+  const bool paired_;                     // the 16 bits from one window's start hold the next window too
+  const Sums one_value_, two_values_up_;  // shifts
+  const Words mask_, multiplier_, increment_;
+  Sums four_bytes_, phases_;
   const ByteTable alphabet_;
-  __m256 alphabet_floats_[4];
 };
 
 #include "kernels.inl"
 
 GRAMLET_TARGET_END
 
-bool supported() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2"); }
+bool supported() {
+  unsigned eax, ebx, ecx, edx;  // Clang cannot ask for F16C by name before 19
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") &&
+         __get_cpuid(1, &eax, &ebx, &ecx, &edx) && ecx & bit_F16C;
+}
 
 }  // namespace
 

@@ -9,18 +9,29 @@ namespace {
 
 constexpr auto kFirstWord = per_window<kChunk>([](int bit) { return bit / 16; });
 constexpr auto kShift = per_window<kChunk>([](int bit) { return bit % 16; });
+constexpr auto kOddWords = per_window<kChunk>([](int bit) { return 2 * bit + 1; })[1];
 constexpr auto kReverse = per_window<kChunk>([](int bit) { return 31 - bit; })[1];
 
 GRAMLET_TARGET_BEGIN("avx512f,avx512bw,bmi2")
 
 using Lanes = int16_t __attribute__((vector_size(64)));
+using Words = uint16_t __attribute__((vector_size(64)));
+using Bytes = uint8_t __attribute__((vector_size(64)));
 
-inline Lanes minimum(Lanes a, Lanes b) { return Lanes(_mm512_min_epi16(__m512i(a), __m512i(b))); }
-inline Lanes add_saturated(Lanes a, Lanes b) { return Lanes(_mm512_adds_epi16(__m512i(a), __m512i(b))); }
+inline Words minimum(Words a, Words b) { return Words(_mm512_min_epu16(__m512i(a), __m512i(b))); }
+inline Bytes minimum(Bytes a, Bytes b) { return Bytes(_mm512_min_epu8(__m512i(a), __m512i(b))); }
+inline Words add_saturated(Words a, Words b) { return Words(_mm512_adds_epu16(__m512i(a), __m512i(b))); }
+inline Bytes add_saturated(Bytes a, Bytes b) { return Bytes(_mm512_adds_epu8(__m512i(a), __m512i(b))); }
 inline Lanes subtract_saturated(Lanes a, Lanes b) { return Lanes(_mm512_subs_epi16(__m512i(a), __m512i(b))); }
 inline Lanes multiply_high(Lanes a, Lanes b) { return Lanes(_mm512_mulhi_epi16(__m512i(a), __m512i(b))); }
+inline Bytes pack(Lanes a, Lanes b) { return Bytes(_mm512_packus_epi16(__m512i(a), __m512i(b))); }
+inline Bytes count_equal(Bytes counts, Bytes a, Bytes b) {
+  const auto equal = _mm512_cmpeq_epi8_mask(__m512i(a), __m512i(b));
+  return Bytes(_mm512_mask_add_epi8(__m512i(counts), equal, __m512i(counts), _mm512_set1_epi8(1)));
+}
 
 inline __m256i load256(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
+inline void stream(void* to, Words value) { _mm512_stream_si512(static_cast<__m512i*>(to), __m512i(value)); }
 
 using Sums = int32_t __attribute__((vector_size(64)));
 using Floats = float __attribute__((vector_size(64)));
@@ -41,10 +52,21 @@ inline float sum_lanes(Floats values) {
   const auto four = (quarters[0] + quarters[2]) + (quarters[1] + quarters[3]);
   return (four[0] + four[2]) + (four[1] + four[3]);
 }
+inline Sums widen(const int8_t* from) {
+  return Sums(_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+}
+inline Sums widen(const int16_t* from) { return Sums(_mm512_cvtepi16_epi32(load256(from))); }
+inline Words to_float16(Floats first, Floats second) {
+  const __m512i low = _mm512_castsi256_si512(_mm512_cvtps_ph(__m512(first), _MM_FROUND_TO_NEAREST_INT));
+  return Words(_mm512_inserti64x4(low, _mm512_cvtps_ph(__m512(second), _MM_FROUND_TO_NEAREST_INT), 1));
+}
+inline Words upper_halves(Sums first, Sums second) {
+  return Words(_mm512_permutex2var_epi16(__m512i(first), _mm512_loadu_si512(&kOddWords), __m512i(second)));
+}
 
 class Expander {
  public:
-  static constexpr bool kScalesAlphabet = true;
+  static constexpr bool kPaints = true;
 
   explicit Expander(const Codec& codec)
       : chunks_(codec.chunks()), chunk_bytes_(codec.bits * kChunk / 8),
@@ -54,9 +76,7 @@ class Expander {
         mask_(_mm512_set1_epi16(codec.window_mask())), multiplier_(_mm512_set1_epi16(codec.multiplier)),
         increment_(_mm512_set1_epi16(codec.increment)),
         first_half_(_mm512_cvtepi8_epi16(load256(&codec.alphabet[0]))),
-        second_half_(_mm512_cvtepi8_epi16(load256(&codec.alphabet[32]))),
-        even_labels_(__m512(__builtin_convertvector(Sums(first_half_) << 16 >> 16, Floats))),
-        odd_labels_(__m512(__builtin_convertvector(Sums(first_half_) >> 16, Floats))) {}
+        second_half_(_mm512_cvtepi8_epi16(load256(&codec.alphabet[32]))) {}
 
   void points(const uint8_t* ring, int8_t* out) const {
     for (int chunk = 0; chunk < chunks_; ++chunk, ring += chunk_bytes_, out += kChunk) {
@@ -70,18 +90,14 @@ class Expander {
       _mm512_storeu_si512(out, _mm512_permutex2var_epi16(first_half_, labels(ring), second_half_));
   }
 
-  // Scales and rounds 32 alphabet entries instead of every value.
-  template <bool Stream>
-  void bfloat16(const uint8_t* ring, float gain, uint16_t* out) const {
-    const __m512i even = _mm512_srli_epi32(rounded(even_labels_, gain), 16);
-    const __m512i first = _mm512_mask_blend_epi16(0xaaaaaaaa, even, rounded(odd_labels_, gain));
-    const __m512i reversed = _mm512_permutexvar_epi16(_mm512_loadu_si512(&kReverse), first);
-    const __m512i second = _mm512_xor_si512(reversed, _mm512_set1_epi16(INT16_MIN));
-    for (int chunk = 0; chunk < chunks_; ++chunk, ring += chunk_bytes_, out += kChunk) {
-      const __m512i values = _mm512_permutex2var_epi16(first, labels(ring), second);
-      if constexpr (Stream) _mm512_stream_si512(reinterpret_cast<__m512i*>(out), values);
-      else _mm512_storeu_si512(out, values);
-    }
+  // Calls put() with each vector of values. palette: the 16-bit floats that stand for the first 32 labels.
+  template <class Put>
+  void paint(const uint8_t* ring, const Words* palette, Put put) const {
+    const __m512i first = __m512i(*palette);
+    const __m512i second =
+        _mm512_permutexvar_epi16(_mm512_loadu_si512(&kReverse), __m512i(*palette ^ 0x8000));
+    for (int chunk = 0; chunk < chunks_; ++chunk, ring += chunk_bytes_)
+      put(Words(_mm512_permutex2var_epi16(first, labels(ring), second)));
   }
 
  private:
@@ -94,17 +110,9 @@ class Expander {
                              16 - kLabelBits);
   }
 
-  // The bfloat16 is in the upper half of each 32 bits.
-  static __m512i rounded(__m512 points, float gain) {
-    const __m512i bits = _mm512_castps_si512(_mm512_mul_ps(points, _mm512_set1_ps(gain)));
-    const __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
-    return _mm512_add_epi32(_mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff)), odd);
-  }
-
   const int chunks_, chunk_bytes_;
   const __m512i first_word_, next_word_, down_, up_, mask_, multiplier_, increment_;
   const __m512i first_half_, second_half_;  // of the alphabet, as words
-  const __m512 even_labels_, odd_labels_;   // of its first half
 };
 
 #include "kernels.inl"

@@ -2,14 +2,6 @@
 // product is exact, and the few float operations after it come in a fixed order.
 // Needs: Expander, Sums, Floats, add_products, kTile.
 
-constexpr int kSums = sizeof(Sums) / sizeof(int32_t);
-inline Floats load_floats(const float* from) {
-  Floats value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
-}
-inline void store_floats(float* to, Floats value) { std::memcpy(to, &value, sizeof value); }
-
 constexpr int kGroup = 4;  // rows that share each load of a matrix
 
 // Adds weights[r] * scales * (points[r] @ the matrix's coordinates from `start` to `stop`) to totals[r].
@@ -44,8 +36,8 @@ inline void add_stretch(const Basis& basis, const uint8_t* panels, const float* 
       for (int v = 0; v < kTile; ++v) {
         float* total = totals + r * columns + column + v * kSums;
         const Floats product =
-            __builtin_convertvector(sums[r][v], Floats) * load_floats(scales + column + v * kSums);
-        store_floats(total, load_floats(total) + product * weights[r]);
+            __builtin_convertvector(sums[r][v], Floats) * as_floats(scales + column + v * kSums);
+        store_vector(total, as_floats(total) + product * weights[r]);
       }
   }
 }
@@ -85,14 +77,14 @@ void combine_all(const Basis& basis, std::span<const StagedRow> rows, const Fini
   }
 }
 
-void decode_basis_rows(const DecodeJob<Basis>& job) {
-  combine_all(job.codec, job.rows, [&](size_t index, const float* total) {
-    const StagedRow& row = job.rows[index];
-    const int width = job.codec.width;
-    if (job.output == Output::kFloat32)
-      scale<Output::kFloat32>(total, width, row.gain, row.mean, static_cast<float*>(row.out));
-    else if (job.output == Output::kFloat16)
-      scale<Output::kFloat16>(total, width, row.gain, row.mean, static_cast<uint16_t*>(row.out));
-    else scale<Output::kBfloat16>(total, width, row.gain, row.mean, static_cast<uint16_t*>(row.out));
+void decode_basis_rows(const Batch<Basis>& batch, Output output, Destination destination) {
+  const std::span<StagedRow> rows = batch.stage_all();
+  std::ranges::sort(rows, {}, [](const StagedRow& row) { return int64_t(row.matrix) << 3 | row.levels; });
+  const auto finish = output == Output::kFloat32   ? scale<Output::kFloat32, float>
+                      : output == Output::kFloat16 ? scale<Output::kFloat16, float>
+                                                   : scale<Output::kBfloat16, float>;
+  combine_all(batch.code, rows, [&](size_t index, const float* total) {
+    const StagedRow& row = rows[index];
+    finish(total, batch.code.width, row.gain, row.mean, destination.of(row.place), false);
   });
 }

@@ -4,14 +4,12 @@
 
 class BasisEncoder {
  public:
-  static constexpr int kRows = 8 * kLanes;  // at a time: enough to repay setting up each ring's search
-
-  explicit BasisEncoder(const BasisEncodeJob& job)
-      : job_(job), basis_(job.codec), width_(basis_.width), columns_(basis_.columns()), rows_(kRows),
-        staged_(kRows), wide_(columns_), analysis_(size_t(width_) * columns_), units_(kRows * columns_),
-        coordinates_(kRows * columns_), code_(kRows * columns_), left_(kRows * width_),
-        ring_records_(kRows * (width_ / 2 + 3)), ring_squares_(2 * kRows),
-        rings_(size_t(kRows) * basis_.levels * basis_.ring_bytes()), points_(columns_) {}
+  BasisEncoder(const BasisEncodeJob& job, size_t most_rows)
+      : job_(job), basis_(job.codec), width_(basis_.width), columns_(basis_.columns()), rows_(most_rows),
+        staged_(most_rows), wide_(columns_), analysis_(size_t(width_) * columns_),
+        units_(most_rows * columns_), coordinates_(most_rows * columns_), code_(most_rows * columns_),
+        left_(most_rows * width_), ring_records_(most_rows * (width_ / 2 + 3)), ring_squares_(2 * most_rows),
+        rings_(most_rows * basis_.levels * basis_.ring_bytes()), points_(columns_) {}
 
   void encode(int64_t first, int count) {
     first_ = first, count_ = count;
@@ -66,7 +64,7 @@ class BasisEncoder {
     const double norm = rows_[at].norm = std::sqrt(std::min(plain, centred)),
                  inverse = norm > 0 ? 1 / norm : 0;
     for (int t = 0; t < width_; ++t) units_[at * columns_ + t] = float(wide_[t] * inverse);
-    staged_[at] = {rings(at), 0, int(run_of(basis_.starts, id)), 0, mean, nullptr};
+    staged_[at] = {rings(at), 0, int(run_of(basis_.starts, id)), 0, mean, at};
   }
 
   // The coordinates of up to kGroup rows of one run. Returns how many.
@@ -92,13 +90,12 @@ class BasisEncoder {
 #pragma GCC unroll 4
         for (int r = 0; r < Rows; ++r)
 #pragma GCC unroll 4
-          for (int v = 0; v < kTile; ++v)
-            sums[r][v] += load_floats(line + v * kSums) * unit[r * columns_ + t];
+          for (int v = 0; v < kTile; ++v) sums[r][v] += as_floats(line + v * kSums) * unit[r * columns_ + t];
 #pragma GCC unroll 4
       for (int r = 0; r < Rows; ++r)
 #pragma GCC unroll 4
         for (int v = 0; v < kTile; ++v)
-          store_floats(&coordinates_[(at + r) * columns_ + column + v * kSums], sums[r][v]);
+          store_vector(&coordinates_[(at + r) * columns_ + column + v * kSums], sums[r][v]);
     }
   }
 
@@ -177,7 +174,10 @@ class BasisEncoder {
 };
 
 void encode_basis_rows(BasisEncodeJob& job) {
-  BasisEncoder encoder(job);
-  for (int64_t first; (first = job.next.fetch_add(BasisEncoder::kRows)) < job.count;)
-    encoder.encode(first, int(std::min<int64_t>(BasisEncoder::kRows, job.count - first)));
+  // Lanes idle at the end of each ring's search, so take many rows at a time, but leave some for every
+  // thread.
+  const int64_t rows = std::min<int64_t>(32 * kLanes, job.count / job.threads + 1);
+  BasisEncoder encoder(job, rows);
+  for (int64_t first; (first = job.next.fetch_add(rows)) < job.count;)
+    encoder.encode(first, int(std::min(rows, job.count - first)));
 }

@@ -14,31 +14,40 @@ inline double dot(const double* a, const double* b, int padded_width) {
   return sum;
 }
 
-template <int K>
+template <class Metrics>
 class Encoder {
  public:
+  static constexpr int K = Metrics::kBits, kRows = Metrics::kRows;
+
   explicit Encoder(const EncodeJob& job)
       : job_(job), codec_(job.codec), width_(codec_.width), padded_(codec_.chunks() * kChunk),
-        viterbi_(codec_, job.search), scratch_(padded_), rounded_(width_), targets_(width_),
-        symbols_(size_t(padded_) * kLanes), ring_(codec_.ring_bytes()), points_(padded_) {
-    for (Row& row : rows_) row.values.resize(padded_), row.code.resize(padded_);
+        viterbi_(codec_, job.search), scratch_(padded_), targets_(width_), octets_(padded_ / 8),
+        ring_(codec_.ring_bytes()), points_(padded_) {
+    for (Row& row : rows_) row.values.resize(padded_), row.code.resize(padded_), row.targets.resize(width_);
   }
 
-  void encode_batch(int64_t first, int count) {
-    for (int lane = 0; lane < count; ++lane) {
-      centre(first + lane, rows_[lane]);
-      aim(lane, rows_[lane].values.data(), rows_[lane].energy);
+  // take() gives the index of a row in the job, or -1 once there are none left. A lane takes a row as soon as
+  // it has finished one, whatever level the others are at. Returns the rows that these metrics cannot code.
+  template <class Take>
+  std::vector<int64_t> run(const Take& take) {
+    for (Rows busy; (busy = refill(take)).count;) {
+      const Rows found = viterbi_.run(targets_.data(), busy);
+      gather_symbols();
+      for (const int lane : found) finish_level(lane);
     }
-    for (int level = 0; level < codec_.levels; ++level) {
-      viterbi_.run(targets_.data(), symbols_.data());
-      for (int lane = 0; lane < count; ++lane) finish_level(first + lane, lane, level);
-    }
+    return std::move(given_up_);
   }
 
  private:
+  using Rows = Viterbi<Metrics>::Rows;
+  using Octets = std::array<uint32_t, kRows>;  // eight symbols of each row
+
   struct Row {
+    int64_t index;  // in the job
+    int levels_left = 0;
     std::vector<double> values;  // less the mean, if centred
     std::vector<double> code;    // what the gain multiplies: whole numbers
+    std::vector<int16_t> targets;
     bool centred;
     double energy;  // of the values
   };
@@ -46,8 +55,24 @@ class Encoder {
   double energy(const double* values) const { return dot(values, values, padded_); }
   double* squares(int64_t index) const { return job_.squares + index * (1 + codec_.levels); }
 
+  template <class Take>
+  Rows refill(const Take& take) {
+    Rows busy;
+    for (int lane = 0; lane < kRows; ++lane) {
+      Row& row = rows_[lane];
+      if (!row.levels_left && (row.index = take()) >= 0) {
+        row.levels_left = codec_.levels;
+        centre(row);
+        aim(lane, row.values.data(), row.energy);
+      }
+      if (row.levels_left) busy.add(lane);
+    }
+    return busy;
+  }
+
   // A row is centred only if that shortens it. Zero and tiny rows would otherwise drown in the mean.
-  void centre(int64_t index, Row& row) {
+  void centre(Row& row) {
+    const int64_t index = row.index;
     const float* source = job_.rows + index * width_;
     const float* mean = job_.means.of(job_.first_row + index, width_);
     for (int t = 0; t < width_; ++t) row.values[t] = source[t], scratch_[t] = double(source[t]) - mean[t];
@@ -62,22 +87,28 @@ class Encoder {
   // Scales values to the alphabet, and makes them a lane's next targets.
   void aim(int lane, const double* values, double energy) {
     const int width = width_;
-    const double wanted_rms = double(job_.search.input_rms) * Viterbi<K>::kResolution;
+    const double wanted_rms = double(job_.search.input_rms) * Metrics::kResolution;
     const double scale = energy > 0 ? wanted_rms / std::sqrt(energy / width) : 0;
-    int16_t* rounded = rounded_.data();
+    int16_t* rounded = rows_[lane].targets.data();
     for (int t = 0; t < width; ++t)
-      rounded[t] = std::clamp(int32_t(values[t] * scale), -INT16_MAX, INT16_MAX);
-    Slot* targets = targets_.data();
-    for (int t = 0; t < width; ++t) targets[t].lanes[lane] = rounded[t];
+      rounded[t] = std::clamp(int32_t(values[t] * scale), -Metrics::kLargestTarget, Metrics::kLargestTarget);
+    auto* targets = targets_.data();
+    for (int t = 0; t < width; ++t) targets[t].set(lane, rounded[t]);
   }
 
   // The gain and the error come from what a decoder will produce, not from what the search believes.
-  void finish_level(int64_t index, int lane, int level) {
+  void finish_level(int lane) {
     Row& row = rows_[lane];
+    const int64_t index = row.index;
+    const int level = codec_.levels - row.levels_left--;
     uint8_t* record = job_.records + (index * codec_.levels + level) * codec_.record_bytes();
     write_code(lane, record);
     codec_.unroll(record, ring_.data());
     Expander(codec_).points(ring_.data(), points_.data());
+    if (Metrics::may_have_saturated(row.targets, points_.data())) {
+      row.levels_left = 0;
+      return given_up_.push_back(index);
+    }
 
     // A first level read alone has no weight, which makes its record a CP record.
     const double earlier = level == 0 ? 0 : level == 1 ? codec_.weights[0] : 1;
@@ -96,7 +127,7 @@ class Encoder {
     store<uint16_t>(record + codec_.code_bytes(), stored | (row.centred ? kCentred : 0));
 
     squares(index)[1 + level] = residual(row, from_bfloat16(stored));
-    if (level + 1 < codec_.levels) aim(lane, scratch_.data(), residual(row, fitted));
+    if (row.levels_left) aim(lane, scratch_.data(), residual(row, fitted));
   }
 
   // Leaves values - gain * code in scratch_, and returns its energy.
@@ -105,35 +136,53 @@ class Encoder {
     return energy(scratch_.data());
   }
 
+  void gather_symbols() {
+    std::ranges::fill(octets_, Octets{});  // symbols past the row's end stay zero
+    for (int t = 0; t < width_; ++t)
+      for (int lane = 0; lane < kRows; ++lane)
+        octets_[t / 8][lane] |= viterbi_.path(t)[lane] % (1u << K) << t % 8 * K;
+  }
+
   void write_code(int lane, uint8_t* record) const {
-    const uint8_t* symbols = symbols_.data() + lane;
-    for (int at = 0, bytes = codec_.code_bytes(); at < bytes; at += K, symbols += 8 * kLanes) {
-      uint32_t eight = 0;  // symbols past the row's end stay zero
-      for (int t = 0; t < 8; ++t) eight |= uint32_t(symbols[t * kLanes]) << K * t;
-      for (int byte = 0; byte < K && at + byte < bytes; ++byte) record[at + byte] = eight >> 8 * byte;
-    }
+    const Octets* octets = octets_.data();
+    for (int at = 0, bytes = codec_.code_bytes(); at < bytes; at += K, ++octets)
+      for (int byte = 0; byte < K && at + byte < bytes; ++byte)
+        record[at + byte] = (*octets)[lane] >> 8 * byte;
   }
 
   const EncodeJob& job_;
   const Codec& codec_;
   const int width_, padded_;
-  Viterbi<K> viterbi_;
-  Row rows_[kLanes];
+  Viterbi<Metrics> viterbi_;
+  Row rows_[kRows];
   std::vector<double> scratch_;
-  std::vector<int16_t> rounded_;
-  std::vector<Slot> targets_;
-  std::vector<uint8_t> symbols_, ring_;
+  std::vector<int64_t> given_up_;
+  std::vector<typename Viterbi<Metrics>::Targets> targets_;
+  std::vector<Octets> octets_;
+  std::vector<uint8_t> ring_;
   std::vector<int8_t> points_;
 };
 
 template <int K>
-void encode_batches(EncodeJob& job) {
-  Encoder<K> encoder(job);
-  for (int64_t first; (first = job.next.fetch_add(kLanes)) < job.count;)
-    encoder.encode_batch(first, int(std::min<int64_t>(kLanes, job.count - first)));
+void encode_at_rate(EncodeJob& job) {
+  const auto from_job = [&] {
+    const int64_t index = job.next++;
+    return index < job.count ? index : -1;
+  };
+  // Finer codes need finer costs, and short windows serve the sign codes and the shortest rings.
+  if constexpr (K <= 2) {
+    if (job.codec.window_bits >= 8 && job.search.seam) {
+      const std::vector<int64_t> left = Encoder<CoarseMetrics<K>>(job).run(from_job);
+      size_t next = 0;
+      if (!left.empty())
+        Encoder<FineMetrics<K>>(job).run([&] { return next < left.size() ? left[next++] : -1; });
+      return;
+    }
+  }
+  Encoder<FineMetrics<K>>(job).run(from_job);
 }
 
 void encode_rows(EncodeJob& job) {
-  constexpr std::array kByBits = {encode_batches<1>, encode_batches<2>, encode_batches<3>, encode_batches<4>};
+  constexpr std::array kByBits = {encode_at_rate<1>, encode_at_rate<2>, encode_at_rate<3>, encode_at_rate<4>};
   kByBits[job.codec.bits - 1](job);
 }

@@ -46,25 +46,26 @@ inline void expand_words(const Isa& expander, const uint8_t* ring, int count, in
 }
 
 template <class Code>
-void multiply_rows(const MultiplyJob<Code>& job) {
-  const Queries& queries = job.queries;
-  std::vector<float> products(job.rows.size() * queries.count);  // by row, then by query
-  for_each_ring(job.codec, [&](const Codec& codec, int start, int staged_at, const auto& weight_of) {
+void multiply_rows(const Batch<Code>& batch, const Queries& queries, float* out) {
+  const std::span<const StagedRow> rows = batch.stage_all();
+  std::vector<float> products(rows.size() * queries.count);  // by row, then by query
+  for_each_ring(batch.code, [&](const Codec& codec, int start, int staged_at, const auto& weight_of) {
     const Expander expander(codec);
     const int padded = codec.chunks() * kChunk, vectors = padded / kLanes;
-    std::vector<Slot> digits(queries.count * 2 * vectors), points(vectors);  // zero where the ring is padded
+    std::vector<Slot<Lanes>> digits(queries.count * 2 * vectors),
+        points(vectors);  // zero where the ring is padded
     std::vector<float> units(queries.count);
-    const auto words = [](Slot& first) { return reinterpret_cast<int16_t*>(&first); };
+    const auto words = [](Slot<Lanes>& first) { return reinterpret_cast<int16_t*>(&first); };
     for (int64_t q = 0; q < queries.count; ++q)
-      units[q] = split(queries.values + q * job.codec.width + start, codec.width,
+      units[q] = split(queries.values + q * batch.code.width + start, codec.width,
                        words(digits[2 * q * vectors]), words(digits[(2 * q + 1) * vectors]));
 
     float* product = products.data();
-    for (const StagedRow& row : job.rows) {
+    for (const StagedRow& row : rows) {
       expand_words(expander, row.rings + staged_at, padded, words(points[0]));
       const float weight = weight_of(row.rings);
       for (int64_t q = 0; q < queries.count; ++q) {
-        const Slot* own = &digits[2 * q * vectors];
+        const Slot<Lanes>* own = &digits[2 * q * vectors];
         Sums high{}, low{};
         for (int v = 0; v < vectors; ++v) {
           high = add_pairs(high, points[v].lanes, own[v].lanes);
@@ -77,8 +78,7 @@ void multiply_rows(const MultiplyJob<Code>& job) {
     }
   });
   const float* product = products.data();
-  for (const StagedRow& row : job.rows)
+  for (const StagedRow& row : rows)
     for (int64_t q = 0; q < queries.count; ++q)
-      static_cast<float*>(row.out)[q * queries.stride] =
-          row.gain * *product++ + (row.mean ? queries.shifts[q] : 0);
+      out[q * queries.stride + row.place] = row.gain * *product++ + (row.mean ? queries.shifts[q] : 0);
 }

@@ -14,9 +14,15 @@ constexpr auto kNextBytes = per_window<8>([](int bit) { return (bit / 8 + 2) << 
 constexpr auto kDown = per_window<8>([](int bit) { return -(bit % 8); });
 
 using Lanes = int16x8_t;
+using Words = uint16x8_t;
+using Bytes = uint8x16_t;
 
-inline Lanes minimum(Lanes a, Lanes b) { return vminq_s16(a, b); }
-inline Lanes add_saturated(Lanes a, Lanes b) { return vqaddq_s16(a, b); }
+inline Words minimum(Words a, Words b) { return vminq_u16(a, b); }
+inline Bytes minimum(Bytes a, Bytes b) { return vminq_u8(a, b); }
+inline Words add_saturated(Words a, Words b) { return vqaddq_u16(a, b); }
+inline Bytes add_saturated(Bytes a, Bytes b) { return vqaddq_u8(a, b); }
+inline Bytes pack(Lanes a, Lanes b) { return vqmovun_high_s16(vqmovun_s16(a), b); }
+inline Bytes count_equal(Bytes counts, Bytes a, Bytes b) { return counts - vceqq_u8(a, b); }
 inline Lanes subtract_saturated(Lanes a, Lanes b) { return vqsubq_s16(a, b); }
 inline Lanes multiply_high(Lanes a, Lanes b) {
   const int32x4_t low = vmull_s16(vget_low_s16(a), vget_low_s16(b)), high = vmull_high_s16(a, b);
@@ -39,39 +45,51 @@ inline Sums add_pairs(Sums sums, Lanes a, Lanes b) {
   return vmlal_high_s16(vmlal_s16(sums, vget_low_s16(a), vget_low_s16(b)), a, b);
 }
 inline float sum_lanes(Floats values) { return vaddvq_f32(values); }
+inline Sums widen(const int8_t* from) {
+  return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(load<int32_t>(from))))));
+}
+inline Sums widen(const int16_t* from) { return vmovl_s16(vld1_s16(from)); }
+inline Words to_float16(Floats first, Floats second) {
+  return vreinterpretq_u16_f16(vcvt_high_f16_f32(vcvt_f16_f32(first), second));
+}
+inline Words upper_halves(Sums first, Sums second) {
+  return vuzp2q_u16(vreinterpretq_u16_s32(first), vreinterpretq_u16_s32(second));
+}
+inline void stream(void* to, Words value) {
+  vst1q_u16(static_cast<uint16_t*>(to), value);
+}  // Arm detects streams
 
 class Expander {
  public:
-  static constexpr bool kScalesAlphabet = true;
+  static constexpr bool kPaints = true;
 
   explicit Expander(const Codec& codec)
       : width_(codec.width), bits_(codec.bits), first_byte_(load<uint8x16_t>(&kFirstByte[bits_])),
         next_bytes_(load<uint8x16_t>(&kNextBytes[bits_])), down_(load<int16x8_t>(&kDown[bits_])),
         up_(vaddq_s16(down_, vdupq_n_s16(8))), mask_(vdupq_n_u16(codec.window_mask())),
         multiplier_(vdupq_n_u16(codec.multiplier)), increment_(vdupq_n_u16(codec.increment)),
-        alphabet_(vld1q_s8_x4(codec.alphabet.data())) {
-    for (int label = 0; label < kLabels; ++label) alphabet_floats_[label] = codec.alphabet[label];
-  }
+        alphabet_(vld1q_s8_x4(codec.alphabet.data())) {}
 
   void points(const uint8_t* ring, int8_t* out) const {
     for (int t = 0; t < (width_ + kChunk - 1) / kChunk * kChunk; t += 16, ring += 2 * bits_)
       vst1q_s8(out + t, vqtbl4q_s8(alphabet_, labels(ring)));
   }
 
-  // Scales and rounds the alphabet instead of every value, then looks up the two bytes of each.
-  template <bool Stream>
-  void bfloat16(const uint8_t* ring, float gain, uint16_t* out) const {
-    uint16_t scaled[kLabels];
-    for (int label = 0; label < kLabels; ++label) scaled[label] = to_bfloat16(gain * alphabet_floats_[label]);
+  // Calls put() with each vector of values. palette: the 16-bit floats that stand for the first 32 labels.
+  template <class Put>
+  void paint(const uint8_t* ring, const Words* palette, Put put) const {
+    const auto reversed = [](Bytes bytes) { return vrev64q_u8(vextq_u8(bytes, bytes, 8)); };
     uint8x16x4_t low, high;
-    for (int quarter = 0; quarter < 4; ++quarter) {
-      const uint8x16x2_t bytes = vld2q_u8(reinterpret_cast<const uint8_t*>(scaled + 16 * quarter));
-      low.val[quarter] = bytes.val[0], high.val[quarter] = bytes.val[1];
+    for (int quarter = 0; quarter < 2; ++quarter) {
+      const Bytes first = Bytes(palette[2 * quarter]), second = Bytes(palette[2 * quarter + 1]);
+      low.val[quarter] = vuzp1q_u8(first, second), high.val[quarter] = vuzp2q_u8(first, second);
+      low.val[3 - quarter] = reversed(low.val[quarter]),
+                  high.val[3 - quarter] = reversed(high.val[quarter] ^ 0x80);
     }
     for (int t = 0; t < width_; t += 16, ring += 2 * bits_) {
-      const uint8x16_t index = labels(ring);
-      const uint8x16x2_t bytes = {{vqtbl4q_u8(low, index), vqtbl4q_u8(high, index)}};
-      vst2q_u8(reinterpret_cast<uint8_t*>(out + t), bytes);
+      const Bytes index = labels(ring), lows = vqtbl4q_u8(low, index), highs = vqtbl4q_u8(high, index);
+      put(Words(vzip1q_u8(lows, highs)));
+      put(Words(vzip2q_u8(lows, highs)));
     }
   }
 
@@ -92,7 +110,6 @@ class Expander {
   const int16x8_t down_, up_;
   const uint16x8_t mask_, multiplier_, increment_;
   const int8x16x4_t alphabet_;
-  float alphabet_floats_[kLabels];
 };
 
 #include "kernels.inl"

@@ -5,14 +5,20 @@ namespace gramlet {
 namespace {
 
 using Lanes = int16_t __attribute__((vector_size(16)));
+using Words = uint16_t __attribute__((vector_size(16)));
+using Bytes = uint8_t __attribute__((vector_size(16)));
 using Wide = int32_t __attribute__((vector_size(32)));
 
-inline Lanes minimum(Lanes a, Lanes b) { return a < b ? a : b; }
+template <class Vector>
+inline Vector minimum(Vector a, Vector b) {
+  return a < b ? a : b;
+}
 inline Lanes maximum(Lanes a, Lanes b) { return a < b ? b : a; }
 
 // Clamping `a` first leaves exactly the room that `b` needs.
-inline Lanes add_saturated(Lanes a, Lanes b) {
-  return maximum(minimum(a, INT16_MAX - maximum(b, Lanes{})), INT16_MIN - minimum(b, Lanes{})) + b;
+template <class Unsigned>
+inline Unsigned add_saturated(Unsigned a, Unsigned b) {
+  return minimum(a, ~b) + b;
 }
 
 inline Lanes subtract_saturated(Lanes a, Lanes b) {
@@ -23,6 +29,15 @@ inline Lanes multiply_high(Lanes a, Lanes b) {
   return __builtin_convertvector(__builtin_convertvector(a, Wide) * __builtin_convertvector(b, Wide) >> 16,
                                  Lanes);
 }
+
+inline Bytes pack(Lanes a, Lanes b) {
+  a = minimum(a, Lanes{} + UINT8_MAX), b = minimum(b, Lanes{} + UINT8_MAX);
+  Bytes both;
+  for (int lane = 0; lane < 8; ++lane) both[lane] = a[lane], both[8 + lane] = b[lane];
+  return both;
+}
+
+inline Bytes count_equal(Bytes counts, Bytes a, Bytes b) { return counts - Bytes(a == b); }
 
 using Sums = int32_t __attribute__((vector_size(16)));
 using Floats = float __attribute__((vector_size(16)));
@@ -40,10 +55,26 @@ inline Sums add_pairs(Sums sums, Lanes a, Lanes b) {
   return sums;
 }
 inline float sum_lanes(Floats values) { return (values[0] + values[2]) + (values[1] + values[3]); }
+template <class Number>
+inline Sums widen(const Number* from) {
+  return Sums{from[0], from[1], from[2], from[3]};
+}
+inline Words to_float16(Floats first, Floats second) {
+  Words both;
+  for (int lane = 0; lane < 4; ++lane)
+    both[lane] = gramlet::to_float16(first[lane]), both[4 + lane] = gramlet::to_float16(second[lane]);
+  return both;
+}
+inline Words upper_halves(Sums first, Sums second) {
+  Words both;
+  for (int lane = 0; lane < 4; ++lane) both[lane] = first[lane] >> 16, both[4 + lane] = second[lane] >> 16;
+  return both;
+}
+inline void stream(void* to, Words value) { store(to, value); }
 
 class Expander {
  public:
-  static constexpr bool kScalesAlphabet = false;
+  static constexpr bool kPaints = false;
 
   explicit Expander(const Codec& codec) : codec_(codec) {}
 

@@ -75,15 +75,13 @@ def test_a_missing_backbone_file_and_a_damaged_pack_are_still_errors(tmp_path):
     folder = shutil.copytree(QWEN.folder("cp"), tmp_path / "copy")
     backbone = next(folder.glob("backbone-*"))
     away = backbone.rename(tmp_path / "away")
-    save_file(
-        {"other": torch.zeros(1)}, folder / "renamed.safetensors"
-    )  # with none, vLLM itself refuses
+    save_file({"other": torch.zeros(1)}, folder / "renamed.safetensors")  # with none, vLLM itself refuses
     with pytest.raises(GramletError, match=f"lacks {backbone.name}"):
         load(configure(folder))
     away.replace(folder / "renamed.safetensors")
     with pytest.warns(UserWarning, match="it is in renamed.safetensors"):
         load(configure(folder))
-    part = next(folder.glob("pack/*part*"))
+    part = next(folder.glob("pack/*part*.safetensors"))
     part.write_bytes(part.read_bytes()[:-5000] + bytes(5000))
     with pytest.raises(GramletError, match="checksum"):
         load(configure(folder))

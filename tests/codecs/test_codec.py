@@ -7,7 +7,7 @@ import pytest
 from layouts import BF16, relative_error
 
 import gramlet
-from gramlet._codecs import trellis
+from gramlet._codecs import trellis, viterbi
 from gramlet._codecs.catalogue import EFFORTS, Format
 from gramlet._codecs.coding import Coding
 from gramlet._codecs.program import Means, Program, Search
@@ -85,8 +85,21 @@ def test_kernels_write_and_read_the_bytes_of_the_reference(isa, format, width, r
         assert np.array_equal(decode(program, means, expected, 1000, level), decoded)
 
 
+def test_rows_that_saturate_coarse_metrics_are_searched_again(isa, rng):
+    (program, search), means = Format(2).code(64), Means.zero(64)
+    rows = rng.standard_normal((24, 64), np.float32)
+    rows[::2, 20:26] = 9 * rng.choice([-1, 1], (12, 6))  # no path follows six extremes in a row
+    coarse, misses = trellis._encode(program, search, viterbi.coarse_metrics(program, search), rows, 0 * rows)
+    fine, _ = trellis._encode(program, search, viterbi.fine_metrics(program), rows, 0 * rows)
+    far = (misses > viterbi.FAR_MISS)[:, None]
+    assert far.any() and not far.all() and (coarse != fine)[far[:, 0]].any()
+    assert np.array_equal(
+        cpu.encode(Coding(program, search, means), rows).records, np.where(far, fine, coarse)
+    )
+
+
 def test_any_program_decodes_to_each_type_as_numpy_rounds(isa, rng):
-    for bits, window_bits, width in itertools.product((1, 2, 3, 4), (8, 11, 16), (17, 64, 300)):
+    for bits, window_bits, width in itertools.product((1, 2, 3, 4), (8, 11, 13, 14, 15, 16), (17, 64, 300)):
         half = rng.integers(1, 128, 32) * rng.choice([-1, 1], 32)
         alphabet = tuple(np.concatenate([half, -half[::-1]]).tolist())
         program = Program(bits, window_bits, *rng.integers(2**16, size=2).tolist(), alphabet)
@@ -106,7 +119,7 @@ def test_any_program_decodes_to_each_type_as_numpy_rounds(isa, rng):
     [
         (2, "fast", 0.0735),
         (2, "default", 0.0711),
-        (2, "best", 0.0693),
+        (2, "best", 0.0688),
         (1, "default", 0.301),
         (3, "default", 0.0190),
         (4, "default", 0.0060),

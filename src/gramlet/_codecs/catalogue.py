@@ -14,11 +14,12 @@ from gramlet._errors import GramletError
 PROGRAMS_FILE = Path(__file__).with_name("programs.json")
 DEFAULT_BITS, MAX_BITS = 2, 6
 EFFORTS = ("fast", "default", "best")
-SEAM = {"fast": 32, "default": 48, "best": 256}  # values searched on each side of the ring's seam
+SEAM = {"fast": 24, "default": 32, "best": 256}  # values searched before the ring's seam
 RING_SEAM = {"fast": 16, "default": 32, "best": 256}  # with a basis, a row has several seams to pay for
 LONG_RING = 128  # values. In a shorter one, the default effort's window gains nothing
-# Each window bit doubles the work. For each rate: short rings, then the three efforts.
-WINDOW_BITS = {1: (5, 8, 10, 13), 2: (6, 10, 12, 14), 3: (7, 9, 12, 14), 4: (8, 10, 12, 14)}
+# Each window bit doubles the work. For each rate: short rings, then the three efforts; `best` may have two.
+WINDOW_BITS = {1: (5, 8, 10, 13), 2: (6, 10, 12, 14, 16), 3: (7, 9, 12, 14), 4: (8, 10, 12, 14)}
+LONGEST_AT_16 = 1024  # values. A 16-bit window keeps up to 256 kB of choices for each
 # A level's weight follows the RMS of the Gaussian residual that it codes.
 TRELLIS_WEIGHTS = (128, 67, 35, 18)
 SIGN_WEIGHTS = (120, 73, 40, 23)
@@ -90,7 +91,8 @@ class Format:
         bits = int(self.level_bits)
         shortest, *by_effort = WINDOW_BITS[bits]
         # Paths need room to settle on a state at the seam. Below these widths, a shorter window wins.
-        windows = by_effort[: EFFORTS.index(self.effort) + 1]
+        windows = by_effort[: None if self.effort == "best" else EFFORTS.index(self.effort) + 1]
+        windows = [window for window in windows if window < 16 or width <= LONGEST_AT_16]
         fitting = [window for window in windows if width >= max(40, (window - bits) ** 2 / bits)]
         program, input_rms = _load(f"{bits}:{max(fitting, default=shortest)}")
         if self.ladder:

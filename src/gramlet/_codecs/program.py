@@ -70,7 +70,7 @@ class Search:
     """How hard the encoder looks. No decoder needs it."""
 
     input_rms: float  # rows are scaled to this, in the alphabet's units
-    seam: int  # values on each side of the ring's seam that choose the state there; 0 tries every state
+    seam: int  # values before the ring's seam that choose the state there; 0 tries every state
     restore_norm: bool = True  # or else store the least-squares gain
 
 

@@ -8,8 +8,8 @@ several, each coding what those before it left, with the gain for their sum.
 import numpy as np
 from ml_dtypes import bfloat16
 
+from gramlet._codecs import viterbi
 from gramlet._codecs.program import CENTRED, GAIN_BYTES, Program, Search
-from gramlet._codecs.viterbi import best_symbols
 
 LARGEST_VALUE = float.fromhex("0x1.f8p127")  # stays finite through rounding to bfloat16
 
@@ -39,14 +39,30 @@ def windows(program: Program, records: np.ndarray, width: int) -> np.ndarray:
 
 def encode(program: Program, search: Search, rows: np.ndarray, means: np.ndarray) -> np.ndarray:
     """rows and their means: finite float32 [rows, width]. Gives every level's record, side by side."""
+    fine = viterbi.fine_metrics(program)
+    coarse = viterbi.coarse_metrics(program, search)
+    records, misses = _encode(program, search, coarse or fine, rows, means)
+    if coarse and (again := misses > viterbi.FAR_MISS).any():
+        records[again], _ = _encode(program, search, fine, rows[again], means[again])
+    return records
+
+
+def _encode(
+    program: Program, search: Search, metrics: viterbi.Metrics, rows: np.ndarray, means: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The records, and each row's widest miss of a target."""
     plain = rows.astype(np.float64)
     # A row is centred only if that shortens it. Zero and tiny rows would otherwise drown in the mean.
     centred = _energy(plain - means) < _energy(plain)
     values = left = np.where(centred, plain - means, plain)
-    records = np.empty((len(rows), 0), np.uint8)
+    records, misses = np.empty((len(rows), 0), np.uint8), np.zeros(len(rows), np.int64)
     for _ in range(program.levels):
-        ring = best_symbols(program, search, left)[:, :, None] >> np.arange(program.bits) & 1
+        targets = viterbi.scaled_targets(search, metrics, left)
+        symbols = viterbi.best_symbols(program, search, metrics, targets)
+        ring = symbols[:, :, None] >> np.arange(program.bits) & 1
         packed = np.packbits(ring.reshape(len(rows), -1), axis=1, bitorder="little")
+        points = program.points(windows(program, packed, rows.shape[1])) * metrics.resolution
+        misses = np.maximum(misses, np.abs(targets - points).max(axis=1))
         records = np.hstack([records, packed, np.zeros((len(rows), GAIN_BYTES), np.uint8)])
 
         code = _code(program, records, rows.shape[1])
@@ -57,7 +73,7 @@ def encode(program: Program, search: Search, rows: np.ndarray, means: np.ndarray
         stored = gains.astype(np.float32).astype(bfloat16).view(np.uint16) & (CENTRED - 1) | centred * CENTRED
         records[:, -GAIN_BYTES:] = stored.astype("<u2").view(np.uint8)
         left = values - fitted * code
-    return records
+    return records, misses
 
 
 def _energy(rows: np.ndarray) -> np.ndarray:

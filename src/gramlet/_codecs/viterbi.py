@@ -1,76 +1,111 @@
 """The search for a row's bits, in plain NumPy and in the kernels' own integer arithmetic."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from gramlet._codecs.program import Program, Search
 
-INT16_MIN, INT16_MAX = -(2**15), 2**15 - 1
+INT16_MAX = 2**15 - 1
+REFUND_EVERY = 4  # steps
+FAR_MISS = 3200  # in steps of a target. Under coarse metrics, it shows that all paths may have saturated
 
 
-def best_symbols(program: Program, search: Search, values: np.ndarray) -> np.ndarray:
-    """Symbols [rows, width] whose points lie closest to float64 `values`, once those are scaled."""
+@dataclass(frozen=True)
+class Metrics:
+    """How paths are scored. Sums saturate at `ceiling`, and their low `tag_bits` hold the last symbol."""
+
+    ceiling: int
+    tag_bits: int
+    resolution: int  # steps of a target per unit of the alphabet
+    largest_target: int
+
+
+def fine_metrics(program: Program) -> Metrics:
+    return Metrics(2**16 - 1, program.bits, min(256, 32 << program.bits), INT16_MAX)
+
+
+def coarse_metrics(program: Program, search: Search) -> Metrics | None:
+    """One byte to a path, which is twice as fast. Finer codes and short windows need finer costs."""
+    if program.bits > 2 or program.window_bits < 8 or not search.seam:
+        return None
+    resolution = 20 * program.bits
+    return Metrics(2**8 - 1, 0, resolution, (200 if program.bits == 1 else 160) * resolution)
+
+
+def scaled_targets(search: Search, metrics: Metrics, values: np.ndarray) -> np.ndarray:
+    """float64 [rows, width] as whole steps of the alphabet."""
     energy = (values**2).sum(axis=1, keepdims=True)
-    wanted_rms = float(np.float32(search.input_rms)) * _resolution(program)
+    wanted_rms = float(np.float32(search.input_rms)) * metrics.resolution
     scale = wanted_rms / np.sqrt(np.where(energy > 0, energy, np.inf) / values.shape[1])
-    return _close_ring(program, search, (values * scale).astype(np.int64).clip(-INT16_MAX, INT16_MAX))
+    return (values * scale).astype(np.int64).clip(-metrics.largest_target, metrics.largest_target)
 
 
-def _resolution(program: Program) -> int:
-    """Steps of a target per unit of the alphabet. Finer codes need finer costs."""
-    return min(256, 32 << program.bits)
+def best_symbols(program: Program, search: Search, metrics: Metrics, targets: np.ndarray) -> np.ndarray:
+    """Symbols [rows, width] whose points lie closest to the targets.
 
-
-def _close_ring(program: Program, search: Search, targets: np.ndarray) -> np.ndarray:
-    """The last windows share bits with the first, so a path must end in the state that it starts from."""
-    rows, width = targets.shape
-    states = 1 << (program.window_bits - program.bits)
-
-    def pinned(state: np.ndarray | int) -> np.ndarray:
-        metrics = np.full((rows, states), INT16_MAX)
-        metrics[np.arange(rows), state] = INT16_MIN
-        return metrics
-
-    if reach := min(search.seam, width):
-        # Paths that start anywhere, a little before the seam, settle on a state there.
-        around = np.concatenate([targets[:, -reach:], targets[:, :reach]], axis=1)
-        totals, decisions = _viterbi(program, around, np.full((rows, states), INT16_MIN))
-        seam, _ = _trace_back(program, decisions[reach:], totals.argmin(axis=1))
-    else:
-        # A short ring gives them no room to settle, so try every state.
-        loops = [_viterbi(program, targets, pinned(state))[0][:, state] for state in range(states)]
-        seam = np.argmin(np.array(loops) >> program.bits, axis=0)
-    _, decisions = _viterbi(program, targets, pinned(seam))
-    return _trace_back(program, decisions, seam)[1]
-
-
-def _viterbi(program: Program, targets: np.ndarray, metrics: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Path costs [rows, states], and each step's best symbol into each state [steps, rows, states].
-
-    A window's first bits are its symbol. Without them it is the next state; without its last bits, the
-    previous one. Metrics saturate at 16 bits and carry the symbol in their low bits, as in the kernels.
+    The last windows share bits with the first, so a path must end in the state that it starts from.
     """
-    bits, branches, (rows, states) = program.bits, 1 << program.bits, metrics.shape
-    window = np.arange(states * branches)
-    points = program.points(window) * _resolution(program)
-    decisions = np.empty((targets.shape[1], rows, states), np.uint8)
-    refunded = np.zeros((rows, 1), np.int64)
-    for step, target in enumerate(targets.T):
-        metrics = metrics >> bits << bits
-        misses = (target[:, None] - points).clip(INT16_MIN, INT16_MAX)
-        costs = np.minimum(misses**2 >> 16, INT16_MAX >> bits) << bits
-        refund = metrics.min(axis=1, keepdims=True) - INT16_MIN  # keeps the best path at the floor
-        refunded += refund
-        paths = np.tile(metrics, branches) + costs - refund + window % branches
-        metrics = paths.clip(INT16_MIN, INT16_MAX).reshape(rows, states, branches).min(axis=2)
-        decisions[step] = metrics % branches
-    return metrics + refunded, decisions
+    trellis, (rows, width) = _Trellis(program, metrics), targets.shape
+    if not search.seam:
+        # A short ring gives paths no room to settle, so try every state.
+        loops = []
+        for state in range(trellis.states):
+            paths, refunded, _ = trellis.advance(trellis.pinned(np.full(rows, state)), targets)
+            loops.append(paths[:, state] + refunded >> metrics.tag_bits)
+        return trellis.loop(np.argmin(loops, axis=0), targets)
+
+    # Paths that start anywhere, a little before the seam, settle on a state there.
+    anywhere = np.zeros((rows, trellis.states), np.int64)
+    paths, _, _ = trellis.advance(anywhere, targets, start=max(0, width - search.seam))
+    paths, _, choices = trellis.advance(paths, targets)
+    seams, _ = trellis.trace_back(choices, (paths >> metrics.tag_bits).argmin(axis=1))
+    # Paths to different ends mostly start alike. If the one to the seam does not, search again from there.
+    starts, symbols = trellis.trace_back(choices, seams)
+    unclosed = starts != seams
+    symbols[unclosed] = trellis.loop(seams[unclosed], targets[unclosed])
+    return symbols
 
 
-def _trace_back(program: Program, decisions: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The first state [rows] and the symbols [rows, steps] of the paths that end in `state`."""
-    steps, rows, states = decisions.shape
-    symbols = np.empty((rows, steps), np.int64)
-    for step in reversed(range(steps)):
-        symbols[:, step] = decisions[step, np.arange(rows), state]
-        state = (state << program.bits | symbols[:, step]) % states
-    return state, symbols
+class _Trellis:
+    """A window without its first bits, its symbol, is the next state; without its last, the one before."""
+
+    def __init__(self, program: Program, metrics: Metrics) -> None:
+        self.bits, self.metrics = program.bits, metrics
+        self.states = 1 << (program.window_bits - program.bits)
+        self.points = program.points(np.arange(1 << program.window_bits)) * metrics.resolution
+
+    def pinned(self, states: np.ndarray) -> np.ndarray:
+        return np.where(np.arange(self.states) == states[:, None], 0, self.metrics.ceiling)
+
+    def loop(self, seams: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return self.trace_back(self.advance(self.pinned(seams), targets)[2], seams)[1]
+
+    def advance(
+        self, paths: np.ndarray, targets: np.ndarray, start: int = 0
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Path costs [rows, states], their refunds [rows], and the best symbols [width, rows, states]."""
+        branches, tag, ceiling = 1 << self.bits, self.metrics.tag_bits, self.metrics.ceiling
+        rows, width = targets.shape
+        choices, refunded = np.zeros((width, rows, self.states), np.uint8), np.zeros(rows, np.int64)
+        for step in range(start, width):
+            paths = paths >> tag << tag
+            if step % REFUND_EVERY == 0:  # so that few paths saturate
+                refunded += paths.min(axis=1)
+                paths -= paths.min(axis=1, keepdims=True)
+            misses = (targets[:, step, None] - self.points).clip(-INT16_MAX - 1, INT16_MAX)
+            costs = np.minimum(misses**2 >> 16, ceiling >> tag) << tag
+            longer = (np.tile(paths, branches) + costs).reshape(rows, self.states, branches)
+            longer = np.minimum(longer + np.arange(branches) % (1 << tag), ceiling)
+            paths = longer.min(axis=2)
+            choices[step] = paths % branches if tag else longer.argmin(axis=2)
+        return paths, refunded, choices
+
+    def trace_back(self, choices: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The first state [rows] and the symbols [rows, width] of the paths that end in `state`."""
+        width, rows, _ = choices.shape
+        symbols = np.empty((rows, width), np.int64)
+        for step in reversed(range(width)):
+            symbols[:, step] = choices[step, np.arange(rows), state]
+            state = (state << self.bits | symbols[:, step]) % self.states
+        return state, symbols

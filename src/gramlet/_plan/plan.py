@@ -39,7 +39,7 @@ FORMATS = (
 )
 READER_FORMATS = (Format(2.5), Format(2, basis=False))  # the last, to show what the basis gains
 TRIAL_VALUES = 2**19  # encoded for each format, over all tables
-ROWS_PER_THREAD = 64  # at least, so that every lane of every thread is timed at work
+ROWS_PER_THREAD = 512  # at least, so that every lane of every thread is timed at work
 
 
 def plan(

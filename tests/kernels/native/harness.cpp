@@ -72,7 +72,8 @@ class Exercise {
   }
 
   void use_programs(int width, int bits) {
-    const Codec coded = draw_.codec(width, bits, bits + 5);
+    const Codec coded =
+        draw_.codec(width, bits, bits <= 2 && width >= 32 ? 9 : bits + 5);  // 8-bit metrics from 8
     round_trip(coded, draw_.search(width));
 
     const Codec any = draw_.codec(width, bits, 16);
@@ -159,6 +160,7 @@ class Exercise {
     const Request request{count, {ids.data(), true}, {}, levels, false};
     std::vector<float> rows(count * width), products(queries * count);
     table.lookup(request, Output::kFloat32, rows.data(), 1);
+    pool(table, request, rows);
 
     std::vector<std::vector<float>> plain;
     std::vector<float> values(queries * width), shifts(queries);
@@ -177,6 +179,17 @@ class Exercise {
       }
       expect(std::abs(products[at] - sum) <= 1e-4 * magnitude, "a product is that of the decoded row");
     }
+  }
+
+  void pool(const Table& table, const Request& request, const std::vector<float>& rows) {
+    const int width = table.width(), cut = draw_.below(request.count);
+    const std::vector<float> weights = draw_.noise(request.count);
+    std::vector<float> bags(3 * width), expected(3 * width);  // the second is empty
+    for (int at = 0; at < request.count; ++at)
+      for (int t = 0; t < width; ++t)
+        expected[(at < cut ? 0 : 2) * width + t] += rows[at * width + t] * weights[at];
+    table.pool(request, {{0, cut, cut, request.count}, weights.data(), Pooling::kSum}, bags.data(), 2);
+    expect(bags == expected, "a bag is the sum of its decoded rows");
   }
 
   template <class Number>
