@@ -2,7 +2,8 @@
 
     python -m benchmarks.codecs [SECTION ...]
 
-Needs Linux, 6 GB of memory and 7 GB of disk. GRAMLET_ISA=avx2 measures AVX2 on a CPU that has more.
+Needs Linux, a C compiler, 8 GB of memory and 7 GB of disk.
+GRAMLET_ISA=avx2 measures AVX2 on a CPU that has more.
 """
 
 import argparse
@@ -18,7 +19,7 @@ import torch
 
 import gramlet
 from benchmarks import RESULTS
-from benchmarks.codecs import basis, encoding, error, ggml, lookup
+from benchmarks.codecs import bags, basis, encoding, error, ggml, lookup, tradeoff
 
 SECTIONS = {
     "error": error.against_targets,
@@ -29,9 +30,10 @@ SECTIONS = {
     "basis-ladder": basis.under_a_ladder,
     "basis-speed": basis.speed,
     "encoding": encoding.speed,
+    "tradeoff": tradeoff.error_against_speed,
     "memory": encoding.peak_memory,
     "lookup": lookup.warm,
-    "level1": lookup.first_level,
+    "bags": bags.speed,
     "cold": lookup.cold,
 }
 

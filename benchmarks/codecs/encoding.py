@@ -10,10 +10,12 @@ import faiss
 import numpy as np
 from ml_dtypes import float8_e4m3fn
 
+import gramlet
 from benchmarks.codecs.error import gaussian
 from benchmarks.codecs.figure import Figure
 from gramlet._files import TensorSpec, safetensors_layout
 
+TARGETS = {"avx2": {"fast": 1.0, "default": 0.3}, "avx512": {"fast": 1.2, "default": 0.4}}
 ROUNDS = 3
 CHUNK = 50_000  # rows
 # The command itself, which also prints its peak resident memory, mapped pages included.
@@ -63,7 +65,7 @@ def speed(scratch: Path) -> Iterator[Figure]:
     rows = gaussian(2 * CHUNK)
     index = faiss.index_factory(256, "PQ64np")
     index.train(rows[:10_000])
-    for effort, count, target in (("fast", 1_000_000, 0.6), ("default", 400_000, 0.15)):
+    for effort, count in (("fast", 2_000_000), ("default", 600_000), ("best", 50_000)):
         source = write_deepseek_table(scratch / "table.safetensors", count)
         rounds = []
         for _ in range(ROUNDS):
@@ -75,7 +77,7 @@ def speed(scratch: Path) -> Iterator[Figure]:
         yield Figure(
             f"{effort}, one thread / faiss",
             one / peer,
-            at_least=target,
+            at_least=TARGETS.get(gramlet.isa(), {}).get(effort),
             detail=f"{one:,.0f} / {peer:,.0f} rows/s",
         )
         yield Figure(f"{effort}, two threads / one", two / one, at_least=1.7, detail=f"{two:,.0f} rows/s")

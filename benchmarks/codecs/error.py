@@ -16,7 +16,7 @@ REAL_TABLE = "HuggingFaceTB/SmolLM2-135M", "model.embed_tokens.weight"
 TARGETS = {
     (2, "fast"): 0.0735,
     (2, "default"): 0.0711,
-    (2, "best"): 0.0693,
+    (2, "best"): 0.0680,
     (1, "default"): 0.301,
     (3, "default"): 0.0190,
     (4, "default"): 0.0060,
@@ -24,8 +24,8 @@ TARGETS = {
 LADDER_TARGETS = 0.301, 0.080, 0.022, 0.0062
 
 
-def gaussian(rows: int) -> np.ndarray:
-    return np.random.default_rng(2026).standard_normal((rows, 256), np.float32)
+def gaussian(rows: int, width: int = 256) -> np.ndarray:
+    return np.random.default_rng(2026).standard_normal((rows, width), np.float32)
 
 
 def error_of(decoded: np.ndarray, rows: np.ndarray) -> float:

@@ -30,6 +30,10 @@ def against_ggml(scratch: Path) -> Iterator[Figure]:
 
 def _round_trip(ggml: ctypes.CDLL, rows: np.ndarray, dtype: str, weighted: bool) -> np.ndarray:
     """Decoded by gramlet's reader, which this checks against ggml's encoder too."""
+    return decode(quantise(ggml, rows, dtype, weighted), dtype)
+
+
+def quantise(ggml: ctypes.CDLL, rows: np.ndarray, dtype: str, weighted: bool) -> np.ndarray:
     kind, (count, width) = BLOCK_TYPES[dtype], rows.shape
     blocks, weights = np.empty((count, kind.row_bytes(width)), np.uint8), np.ones(width, np.float32)
     shape = map(ctypes.c_int64, (0, count, width))
@@ -37,4 +41,4 @@ def _round_trip(ggml: ctypes.CDLL, rows: np.ndarray, dtype: str, weighted: bool)
         kind.id, rows.ctypes, blocks.ctypes, *shape, weights.ctypes if weighted else None
     )
     assert written == blocks.nbytes
-    return decode(blocks, dtype)
+    return blocks
