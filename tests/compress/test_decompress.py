@@ -105,6 +105,14 @@ def test_stock_transformers_runs_the_result_on_the_packs_rows(kind, shard_size, 
     assert (out / "model.safetensors").exists() == (source / "model.safetensors").exists()
 
 
+@pytest.mark.parametrize("kind", ["qwen_exp_vision", "llama_tied"])
+def test_a_model_that_was_saved_on_its_pack_comes_back(kind, compressed, tmp_path):
+    source, pack = compressed(kind)
+    gramlet.load_model(source, pack).save_pretrained(tmp_path / "saved")
+    gramlet.decompress(tmp_path / "saved", tmp_path / "out")
+    assert_same_logits(load_stock(tmp_path / "out"), stock_on_decoded_rows(source, pack))
+
+
 @pytest.mark.parametrize("write", [layouts.deepseek, layouts.qwen, layouts.longcat])
 def test_every_family_comes_back_from_the_hub(write, hub, tmp_path, rng):
     write(source := tmp_path / "source", rng)

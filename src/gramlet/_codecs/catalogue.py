@@ -14,7 +14,8 @@ from gramlet._errors import GramletError
 PROGRAMS_FILE = Path(__file__).with_name("programs.json")
 DEFAULT_BITS, MAX_BITS = 2, 6
 EFFORTS = ("fast", "default", "best")
-SEAM = {"fast": 24, "default": 32, "best": 256}  # values searched before the ring's seam
+# Values searched before the ring's seam. A table's id depends on them.
+SEAM = {"fast": 32, "default": 48, "best": 256}
 RING_SEAM = {"fast": 16, "default": 32, "best": 256}  # with a basis, a row has several seams to pay for
 LONG_RING = 128  # values. In a shorter one, the default effort's window gains nothing
 # Each window bit doubles the work. For each rate: short rings, then the three efforts; `best` may have two.
