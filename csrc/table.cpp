@@ -29,11 +29,11 @@ struct alignas(64) CacheLine {
 
 int batch_size(const Code& code) { return std::holds_alternative<Basis>(code) ? kSortedBatch : kPlainBatch; }
 
-// Calls work(share, shares) on as many threads as decoding so many values repays.
+// Shares `count` ids among as many threads as their `values` each repay. Each calls work(begin, end).
 template <class Work>
-void share_out(int64_t values, int threads, const Work& work) {
-  const int shares = int(std::max<int64_t>(1, std::min<int64_t>(threads, values / kValuesPerThread)));
-  run_in_parallel(shares, [&](int share) { work(share, shares); });
+void share_out(int64_t count, int64_t values, int threads, const Work& work) {
+  const int shares = int(std::max<int64_t>(1, std::min<int64_t>(threads, count * values / kValuesPerThread)));
+  run_in_parallel(shares, [&](int share) { work(count * share / shares, count * (share + 1) / shares); });
 }
 
 template <Output Type>
@@ -110,8 +110,8 @@ void Table::lookup(const Request& request, Output output, void* out, int threads
   const Destination destination{out, 0, bytes,
                                 aligned && request.count * slices_ * bytes > kCachedOutputBytes};
   const int64_t cost = std::holds_alternative<Basis>(code_) ? width_ / slices_ / 8 : 1;  // of a value
-  share_out(request.count * width_ * cost, threads, [&](int share, int shares) {
-    const Span span{request.count * share / shares, request.count * (share + 1) / shares};
+  share_out(request.count, width_ * cost, threads, [&](int64_t begin, int64_t end) {
+    const Span span{begin, end};
     walk(request, span, batch_size(code_),
          [&](const auto& batch) { backend_.of(batch.code).decode(batch, output, destination); });
     restore_exact_rows(request, span, output, destination);
@@ -125,8 +125,8 @@ void Table::multiply(const Request& request, const Queries& queries, float* out,
       "only a whole table of one slice and one run can be multiplied");
   const Request whole{request.count, request.ids, {}, levels_, false};
   check(whole);
-  share_out(request.count * width_ * queries.count, threads, [&](int share, int shares) {
-    const Span span{request.count * share / shares, request.count * (share + 1) / shares};
+  share_out(request.count, width_ * queries.count, threads, [&](int64_t begin, int64_t end) {
+    const Span span{begin, end};
     walk(whole, span, kMultipliedBatch,
          [&](const auto& batch) { backend_.of(batch.code).multiply(batch, queries, out); });
   });
@@ -143,9 +143,8 @@ void Table::pool(const Request& request, const Bags& bags, float* out, int threa
   // Ids that are decoded at a time.
   const int piece =
       std::max(1, std::holds_alternative<Basis>(code_) ? kSortedBatch / slices_ : kPooledValues / width_);
-  share_out(request.count * width_, threads, [&](int share, int shares) {
-    const size_t first = bags.from(request.count * share / shares);
-    const size_t next = bags.from(request.count * (share + 1) / shares);
+  share_out(request.count, width_, threads, [&](int64_t begin, int64_t end) {
+    const size_t first = bags.from(begin), next = bags.from(end);
     BagFiller filler(backend_, bags, first, width_, out);
     const auto room = std::make_unique_for_overwrite<CacheLine[]>(piece * (width_ * sizeof(float) / 64 + 1));
     walk(whole, {offsets[first], offsets[next]}, batch_size(code_), [&](auto batch) {

@@ -1,6 +1,5 @@
 import ctypes
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -15,6 +14,7 @@ from matplotlib.ticker import NullFormatter, StrMethodFormatter
 import gramlet
 from benchmarks import RESULTS
 from benchmarks.codecs import ggml
+from benchmarks.codecs.basis import seconds
 from benchmarks.codecs.error import error_of, gaussian, packed
 from benchmarks.codecs.figure import Figure
 from engine_tests.llama.builds import base_library
@@ -44,17 +44,11 @@ class Method(NamedTuple):
 def error_against_speed(scratch: Path) -> Iterator[Figure]:
     """error near 2 bits, and rows encoded a second from memory on one thread; drawn in tradeoff-ISA.svg"""
     methods = list(_methods(gaussian(ROWS), scratch))
-    rounds = [[method.rows / _seconds(method.encode) for method in methods] for _ in range(ROUNDS)]
+    rounds = [[method.rows / seconds(method.encode) for method in methods] for _ in range(ROUNDS)]
     rates = list(map(statistics.median, zip(*rounds, strict=True)))
     _draw(methods, rates)
     for method, rate in zip(methods, rates, strict=True):
         yield Figure(method.name, method.error, detail=f"{rate:,.0f} rows/s, {method.bits:.2f} bits")
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
 
 
 def _methods(rows: np.ndarray, scratch: Path) -> Iterator[Method]:

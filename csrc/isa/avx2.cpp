@@ -156,9 +156,10 @@ class Expander {
 GRAMLET_TARGET_END
 
 bool supported() {
-  unsigned eax, ebx, ecx, edx;  // Clang cannot ask for F16C by name before 19
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") &&
-         __get_cpuid(1, &eax, &ebx, &ecx, &edx) && ecx & bit_F16C;
+  // Not every compiler knows F16C by name. Ask once, since CPUID is slow in a virtual machine.
+  unsigned eax, ebx, ecx, edx;
+  static const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && ecx & bit_F16C;
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") && has_f16c;
 }
 
 }  // namespace

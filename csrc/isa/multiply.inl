@@ -1,6 +1,6 @@
 // Staged records times queries, as an output head needs. No row is built: a query is split into two 12-bit
 // digits, which multiply the points as integers.
-// Needs: Expander, Sums, Floats, add_pairs, sum_lanes.
+// Needs: Expander, expand, Sums, Floats, add_pairs, sum_lanes.
 
 constexpr int kDigit = 1 << 12;  // so that a sum over the widest row fits 32 bits
 
@@ -33,16 +33,10 @@ inline float split(const float* values, int count, int16_t* high, int16_t* low) 
   return unit;
 }
 
-// Points as 16-bit words, which some instruction sets have at hand.
-template <class Isa>
-inline void expand_words(const Isa& expander, const uint8_t* ring, int count, int16_t* out) {
-  if constexpr (requires { expander.words(ring, out); }) {
-    expander.words(ring, out);
-  } else {
-    alignas(64) int8_t points[kMaxWidth];
-    expander.points(ring, points);
-    for (int t = 0; t < count; ++t) out[t] = points[t];
-  }
+inline void expand_words(const Expander& expander, const uint8_t* ring, int count, int16_t* out) {
+  alignas(64) int8_t bytes[kMaxWidth];
+  const auto* points = expand(expander, ring, bytes, out);
+  if (sizeof *points == 1) std::copy_n(points, count, out);
 }
 
 template <class Code>

@@ -55,9 +55,7 @@ inline Words to_float16(Floats first, Floats second) {
 inline Words upper_halves(Sums first, Sums second) {
   return vuzp2q_u16(vreinterpretq_u16_s32(first), vreinterpretq_u16_s32(second));
 }
-inline void stream(void* to, Words value) {
-  vst1q_u16(static_cast<uint16_t*>(to), value);
-}  // Arm detects streams
+inline void stream(void* to, Words value) { vst1q_u16(static_cast<uint16_t*>(to), value); }
 
 class Expander {
  public:
@@ -83,8 +81,8 @@ class Expander {
     for (int quarter = 0; quarter < 2; ++quarter) {
       const Bytes first = Bytes(palette[2 * quarter]), second = Bytes(palette[2 * quarter + 1]);
       low.val[quarter] = vuzp1q_u8(first, second), high.val[quarter] = vuzp2q_u8(first, second);
-      low.val[3 - quarter] = reversed(low.val[quarter]),
-                  high.val[3 - quarter] = reversed(high.val[quarter] ^ 0x80);
+      low.val[3 - quarter] = reversed(low.val[quarter]);
+      high.val[3 - quarter] = reversed(high.val[quarter] ^ 0x80);
     }
     for (int t = 0; t < width_; t += 16, ring += 2 * bits_) {
       const Bytes index = labels(ring), lows = vqtbl4q_u8(low, index), highs = vqtbl4q_u8(high, index);
