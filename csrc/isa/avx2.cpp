@@ -25,7 +25,10 @@ inline Bytes add_saturated(Bytes a, Bytes b) { return Bytes(_mm256_adds_epu8(__m
 inline Lanes subtract_saturated(Lanes a, Lanes b) { return Lanes(_mm256_subs_epi16(__m256i(a), __m256i(b))); }
 inline Lanes multiply_high(Lanes a, Lanes b) { return Lanes(_mm256_mulhi_epi16(__m256i(a), __m256i(b))); }
 inline Bytes pack(Lanes a, Lanes b) { return Bytes(_mm256_packus_epi16(__m256i(a), __m256i(b))); }
-inline Bytes count_equal(Bytes counts, Bytes a, Bytes b) { return counts - Bytes(a == b); }
+// All eight flags are set in turn, so an average can shift each in from the top.
+inline Bytes flag_equal(Bytes flags, int, Bytes a, Bytes b) {
+  return Bytes(_mm256_avg_epu8(__m256i(flags), __m256i(a == b)));
+}
 
 inline __m256i load256(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
 inline void stream(void* to, Words value) { _mm256_stream_si256(static_cast<__m256i*>(to), __m256i(value)); }

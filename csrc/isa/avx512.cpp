@@ -25,9 +25,9 @@ inline Bytes add_saturated(Bytes a, Bytes b) { return Bytes(_mm512_adds_epu8(__m
 inline Lanes subtract_saturated(Lanes a, Lanes b) { return Lanes(_mm512_subs_epi16(__m512i(a), __m512i(b))); }
 inline Lanes multiply_high(Lanes a, Lanes b) { return Lanes(_mm512_mulhi_epi16(__m512i(a), __m512i(b))); }
 inline Bytes pack(Lanes a, Lanes b) { return Bytes(_mm512_packus_epi16(__m512i(a), __m512i(b))); }
-inline Bytes count_equal(Bytes counts, Bytes a, Bytes b) {
+inline Bytes flag_equal(Bytes flags, int bit, Bytes a, Bytes b) {
   const auto equal = _mm512_cmpeq_epi8_mask(__m512i(a), __m512i(b));
-  return Bytes(_mm512_mask_add_epi8(__m512i(counts), equal, __m512i(counts), _mm512_set1_epi8(1)));
+  return Bytes(_mm512_mask_add_epi8(__m512i(flags), equal, __m512i(flags), _mm512_set1_epi8(1 << bit)));
 }
 
 inline __m256i load256(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }

@@ -22,7 +22,8 @@ inline Bytes minimum(Bytes a, Bytes b) { return vminq_u8(a, b); }
 inline Words add_saturated(Words a, Words b) { return vqaddq_u16(a, b); }
 inline Bytes add_saturated(Bytes a, Bytes b) { return vqaddq_u8(a, b); }
 inline Bytes pack(Lanes a, Lanes b) { return vqmovun_high_s16(vqmovun_s16(a), b); }
-inline Bytes count_equal(Bytes counts, Bytes a, Bytes b) { return counts - vceqq_u8(a, b); }
+// All eight flags are set in turn, so an average can shift each in from the top.
+inline Bytes flag_equal(Bytes flags, int, Bytes a, Bytes b) { return vrhaddq_u8(flags, vceqq_u8(a, b)); }
 inline Lanes subtract_saturated(Lanes a, Lanes b) { return vqsubq_s16(a, b); }
 inline Lanes multiply_high(Lanes a, Lanes b) {
   const int32x4_t low = vmull_s16(vget_low_s16(a), vget_low_s16(b)), high = vmull_high_s16(a, b);

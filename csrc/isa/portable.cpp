@@ -37,7 +37,9 @@ inline Bytes pack(Lanes a, Lanes b) {
   return both;
 }
 
-inline Bytes count_equal(Bytes counts, Bytes a, Bytes b) { return counts - Bytes(a == b); }
+inline Bytes flag_equal(Bytes flags, int bit, Bytes a, Bytes b) {
+  return flags | (Bytes(a == b) & uint8_t(1 << bit));
+}
 
 using Sums = int32_t __attribute__((vector_size(16)));
 using Floats = float __attribute__((vector_size(16)));

@@ -1,5 +1,5 @@
 // Viterbi steps with one row in each lane, so that no lane ever needs another.
-// Needs: Lanes, Words, Bytes, minimum, add_saturated, subtract_saturated, multiply_high, pack, count_equal.
+// Needs: Lanes, Words, Bytes, minimum, add_saturated, subtract_saturated, multiply_high, pack, flag_equal.
 //
 // The state before value t is the window's first L - K bits. Dropping the window's first K bits, which are
 // symbol t, gives the next state. So the 2^K neighbours 2^K g + j all lead to the 2^K states g + n groups.
@@ -30,9 +30,13 @@ struct FineMetrics {
 
   static Words tagged(Words metric, uint16_t j) { return (metric & uint16_t(UINT16_MAX << K)) | j; }
 
-  // least[j] is the best of the paths from neighbours 0 to j.
-  static Words remember(Words choices, const Words* least) {
-    return choices << K | (least[(1 << K) - 1] & uint16_t((1 << K) - 1));
+  // Returns the first best of 2^K paths, and notes which it is in the `position`th K bits of `choices`.
+  static Words choose(const auto& path, Words& choices, int position) {
+    Words best = path(0);
+#pragma GCC unroll 16
+    for (int j = 1; j < 1 << K; ++j) best = minimum(best, path(j));
+    choices |= (best & uint16_t((1 << K) - 1)) << K * position;
+    return best;
   }
   static constexpr int kInverted = 0;
 
@@ -58,11 +62,18 @@ struct CoarseMetrics {
 
   static Bytes tagged(Bytes metric, int) { return metric; }
 
-  // Counts the neighbours that come after the first best one.
-  static Bytes remember(Bytes choices, const Bytes* least) {
-    choices = Bytes(Words(choices) << K);
-    for (int j = 0; j + 1 < 1 << K; ++j) choices = count_equal(choices, least[j], least[(1 << K) - 1]);
-    return choices;
+  // A tournament, with a flag for each round that the earlier path won.
+  static Bytes choose(const auto& path, Bytes& choices, int position) {
+    const Bytes first = path(0), early = minimum(first, path(1));
+    if constexpr (K == 1) {
+      choices = flag_equal(choices, position, first, early);
+      return early;
+    } else {
+      const Bytes third = path(2), best = minimum(early, minimum(third, path(3)));
+      choices = flag_equal(choices, 2 * position, early == best ? first : third, best);
+      choices = flag_equal(choices, 2 * position + 1, early, best);
+      return best;
+    }
   }
   static constexpr int kInverted = (1 << K) - 1;
 
@@ -132,20 +143,15 @@ class Trellis {
 #pragma GCC unroll 16
         for (int j = 0; j < kBranches; ++j) from[j] = Metrics::tagged(before[j].lanes, j);
 #pragma GCC unroll 16
-        for (int n = 0; n < kBranches; ++n) {
-          Vector least[kBranches];
-#pragma GCC unroll 16
-          for (int j = 0; j < kBranches; ++j) {
-            const Vector cost = reinterpret_cast<const Slot<Vector>*>(cost_bytes + *offsets++)->lanes;
-            const Vector path = add_saturated(from[j], cost);
-            least[j] = j ? minimum(least[j - 1], path) : path;
-          }
-          after[n * groups].lanes = least[kBranches - 1];
-          if constexpr (Remember) {
-            const int position = (group * kBranches + n) % kPerLane;
-            chosen = Metrics::remember(position ? chosen : Vector{}, least);
-            if (position == kPerLane - 1) choices++->lanes = chosen;
-          }
+        for (int n = 0; n < kBranches; ++n, offsets += kBranches) {
+          const auto path = [&](int j) {
+            return add_saturated(from[j],
+                                 reinterpret_cast<const Slot<Vector>*>(cost_bytes + offsets[j])->lanes);
+          };
+          const int position = (group * kBranches + n) % kPerLane;
+          if (position == 0) chosen = Vector{};
+          after[n * groups].lanes = Metrics::choose(path, chosen, position);
+          if (Remember && position == kPerLane - 1) choices++->lanes = chosen;
         }
       }
     }
@@ -182,7 +188,7 @@ class Trellis {
   uint16_t state_before(int t, unsigned state, int lane) const {
     const unsigned index = (state << K | state >> group_bits_) & (states - 1);
     const unsigned chosen = choices_[(size_t(t) * states + index) / kPerLane].lanes[lane];
-    const unsigned j = (chosen >> K * (~index % kPerLane) ^ Metrics::kInverted) % kBranches;
+    const unsigned j = (chosen >> K * (index % kPerLane) ^ Metrics::kInverted) % kBranches;
     return (index & -kBranches) | j;
   }
 
