@@ -9,6 +9,7 @@
 
 #include <unistd.h>
 
+#include "crc32.h"
 #include "table.h"
 
 namespace nb = nanobind;
@@ -196,6 +197,10 @@ NB_MODULE(_native, module) {
       .def("counts", &OwningTable::counts);
   module.def("encode", encode_matrix<Codec, Search>);
   module.def("encode", encode_in_basis);
+  module.def("crc32", [](Array<uint8_t> bytes) {
+    WithoutGil unlocked;
+    return crc32(flat(bytes));
+  });
   module.def("supported_isas", [] {
     std::vector<std::string> names;
     for (const Backend* backend : supported_backends()) names.push_back(backend->name);

@@ -12,6 +12,7 @@ from layouts import every_row
 
 import gramlet
 from gramlet import GramletError
+from gramlet._kernels import cpu
 from gramlet._pack import page_checksums, parts
 
 FROZEN = Path(__file__).parents[1] / "frozen"
@@ -47,6 +48,12 @@ def refused_rows(table, sound, **options):
             assert "fail their checksum" in str(error)
             refused.append(row)
     return refused
+
+
+def test_our_checksum_is_zlibs_at_any_length_and_alignment(rng):
+    data = rng.integers(0, 256, 5000, np.uint8)
+    for run in (data[start : start + size] for start in (0, 1, 7) for size in (*range(200), 4099)):
+        assert cpu.crc32(run) == cpu.crc32(run.tobytes()) == zlib.crc32(run)
 
 
 def test_page_checksums_follow_the_specification(pack):

@@ -70,6 +70,11 @@ def thread_count(threads: int | None) -> int:
     return whole_number(threads, "threads", most=MAX_THREADS)
 
 
+def crc32(data: Any) -> int:
+    """zlib's checksum of any contiguous buffer, several times sooner on x86."""
+    return _native.crc32(np.frombuffer(data, np.uint8))
+
+
 def encode(coding: Coding, rows: np.ndarray, first_row: int = 0, threads: int = 1) -> Encoded:
     """Encode float32 `rows`, which begin at row `first_row` of their table."""
     count, levels = len(rows), coding.code.levels

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from fnmatch import fnmatchcase
@@ -17,6 +16,7 @@ from gramlet._codecs.coding import MAX_EXACT_ROWS
 from gramlet._codecs.program import GAIN_BYTES, MAX_WIDTH, MIN_WIDTH, Program, Search
 from gramlet._errors import GramletError
 from gramlet._files import TensorSpec
+from gramlet._kernels import cpu
 from gramlet._schema import Between, Matching, convert
 
 FORMAT, VERSION = "gramlet-pack", 2
@@ -259,7 +259,7 @@ class Manifest:
 
 
 def crc32(data: Any) -> str:
-    return f"{zlib.crc32(data):08x}"
+    return f"{cpu.crc32(data):08x}"
 
 
 def arrays_crc32(arrays: Mapping[str, np.ndarray]) -> str:
