@@ -149,8 +149,8 @@ def test_scores_are_those_that_stored_calibrations_were_made_with():
 
 def test_thresholds_weigh_each_level_by_the_error_that_it_removes():
     calibration = Calibration({"damage": QUANTILES, "random": QUANTILES}, {})  # scores uniform on [0, 1]
-    errors = [0.6, 0.2, 0.1]  # level 3 removes a quarter as much, so it needs twice the score
-    assert calibration.thresholds("damage", 1.8, errors) == pytest.approx([0.4, 0.8])
+    errors = [0.6, 0.2, 0.1]  # level 3 removes a quarter as much, so it needs four times the score
+    assert calibration.thresholds("damage", 1.8, errors) == pytest.approx([0.24, 0.96])
     assert calibration.thresholds("random", 1.8, errors) == pytest.approx([0.2, np.inf])
     assert calibration.thresholds("damage", 3, errors).tolist() == [-np.inf, -np.inf]
 

@@ -56,12 +56,13 @@ class Calibration:
             raise GramletError(f"the {policy} policy needs a gate, and this model's memory has none")
         shares = np.clip(bits_read - np.arange(1, len(errors)), 0, 1)  # one level after another
         if policy in WEIGHING_POLICIES and 1 < bits_read < len(errors):
-            # A level is worth score² times the error that it removes. Find the worth that spends the budget.
+            # A level is worth the score times the error that it removes. The true damage would be squared,
+            # but a score only estimates it. Find the worth that spends the budget.
             removed = np.minimum.accumulate(np.maximum(-np.diff(errors), 1e-12))
             low, high = -100.0, 100.0
             for _ in range(60):
                 middle = (low + high) / 2
-                thresholds = np.exp(middle) / np.sqrt(removed)
+                thresholds = np.exp(middle) / removed
                 low, high = (
                     (middle, high) if self.bits_read(policy, thresholds) > bits_read else (low, middle)
                 )
