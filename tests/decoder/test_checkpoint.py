@@ -11,10 +11,9 @@ from safetensors.torch import load_file, save_file
 from tiny_models import MEMORIES, TINY, WORDS, ArrayTable, random_tokens, tiny_decoder, word_tokenizer
 
 import gramlet
-from gramlet._decoder.checkpoint import load_decoder
+from gramlet._decoder.checkpoint import load_decoder, save_decoder
 from gramlet._errors import GramletError
 from gramlet._families import deepseek
-from gramlet._training.sharding import save_decoder
 
 FORMAT_1 = Path(__file__).parents[1] / "frozen" / "trained-v1"  # written once; never regenerate it
 TOKENS = random_tokens(2, 12)

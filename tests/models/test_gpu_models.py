@@ -11,10 +11,10 @@ from tiny_models import TINY, WORDS, random_tokens, tiny_decoder, word_tokenizer
 from torch.overrides import TorchFunctionMode
 
 import gramlet
+from gramlet._decoder.checkpoint import save_decoder
 from gramlet._gaterq.calibration import POLICIES
 from gramlet._memory.tables import TableEmbedding
 from gramlet._pack import placement
-from gramlet._training.sharding import save_decoder
 
 pytestmark = pytest.mark.usefixtures("device")
 

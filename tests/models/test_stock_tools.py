@@ -95,8 +95,9 @@ def test_transformers_serve(chat, tmp_path):
     assert answers != list(completions(chat.source, chat.tokenizer))
 
 
-@pytest.mark.slow
-def test_the_lm_eval_command(chat, cli, tmp_path, monkeypatch):
+@pytest.fixture
+def lm_eval(cli, tmp_path, monkeypatch):
+    """The perplexity that the harness's own command finds for the last word of each sentence."""
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets"))
     monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
     pairs = [sentence.rsplit(" ", 1) for sentence in SENTENCES]
@@ -108,28 +109,35 @@ def test_the_lm_eval_command(chat, cli, tmp_path, monkeypatch):
     }  # fmt: skip
     (tmp_path / "tasks").mkdir()
     (tmp_path / "tasks/last_word.yaml").write_text(json.dumps(task))
-    cli(
-        *(
-            "run",
-            BIN / "lm_eval",
-            "--model",
-            "hf",
-            "--model_args",
-            f"pretrained={chat.attached}",
-            "--device",
-            "cpu",
-        ),
-        *("--tasks", "tasks/last_word.yaml", "--output_path", "results"),
-    )
-    (results,) = (tmp_path / "results").rglob("results*.json")
 
-    def perplexity(folder):
-        model, rows = load_stock(folder), [torch.tensor([ids]) for ids in chat.tokenizer(SENTENCES).input_ids]
-        losses = [-logits(model, ids)[0, -2].log_softmax(-1)[ids[0, -1]] for ids in rows]
-        return pytest.approx(float(torch.stack(losses).mean().exp()), rel=1e-4)
+    def measure(folder):
+        model = ("--model", "hf", "--model_args", f"pretrained={folder}", "--device", "cpu")
+        cli("run", BIN / "lm_eval", *model, "--tasks", "tasks/last_word.yaml", "--output_path", "results")
+        (results,) = (tmp_path / "results").rglob("results*.json")
+        return json.loads(results.read_text())["results"]["last_word"]["perplexity,none"]
 
-    measured = json.loads(results.read_text())["results"]["last_word"]["perplexity,none"]
-    assert measured == perplexity(chat.decoded) and measured != perplexity(chat.source)
+    return measure
+
+
+def last_word_perplexity(model, tokenizer):
+    rows = [torch.tensor([ids]) for ids in tokenizer(SENTENCES).input_ids]
+    losses = [-logits(model, ids)[0, -2].log_softmax(-1)[ids[0, -1]] for ids in rows]
+    return pytest.approx(float(torch.stack(losses).mean().exp()), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_the_lm_eval_command(chat, lm_eval):
+    measured = lm_eval(chat.attached)
+    assert measured == last_word_perplexity(load_stock(chat.decoded), chat.tokenizer)
+    assert measured != last_word_perplexity(load_stock(chat.source), chat.tokenizer)
+
+
+@pytest.mark.slow
+def test_the_lm_eval_command_on_a_trained_model(lm_eval, tmp_path):
+    small = {"hidden_size": 32, "layers": 2, "context": 16, "vocab_size": 300, "steps": 8}
+    gramlet.train(SENTENCES * 8, folder := tmp_path / "trained", memory="qwen", rows_per_head=50, **small)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    assert lm_eval(folder) == last_word_perplexity(gramlet.load_model(folder), tokenizer)
 
 
 def train(model, folder, resume=None, **settings):

@@ -8,10 +8,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import gramlet
 from gramlet import GramletError
 from gramlet._decoder.architecture import Architecture
+from gramlet._decoder.checkpoint import save_decoder
 from gramlet._decoder.decoder import Decoder
 from gramlet._models.loading import load_tokenizer
 from gramlet._sources.models import open_model
-from gramlet._training.sharding import save_decoder
 
 
 def trained(folder, memory):

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from gramlet import XGramConfig
 from gramlet._decoder.architecture import Architecture
-from gramlet._decoder.decoder import Decoder
+from gramlet._decoder.pretrained import GramletForCausalLM
 
 MEMORIES = ("engram", "qwen", "longcat")
 EOS = 1
@@ -42,7 +42,7 @@ def tiny_decoder(memory, architecture=TINY):
             architecture, memory_layers=None, xgram=architecture.xgram or TINY_XGRAM
         )
     tokenizer = word_tokenizer()
-    model = randomize(Decoder(architecture.config(memory, tokenizer, EOS), tokenizer))
+    model = randomize(GramletForCausalLM(architecture.config(memory, tokenizer, EOS), tokenizer))
     if model.xgram:
         model.xgram.route_by(np.random.default_rng(0).permutation(1000 // np.arange(1, len(WORDS) + 1) ** 2))
     return model

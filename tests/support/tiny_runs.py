@@ -1,5 +1,8 @@
 """A training run that takes a second."""
 
+import json
+import random
+
 TINY = {
     "hidden_size": 16,
     "layers": 2,
@@ -20,3 +23,14 @@ def interrupt_at(step):
             raise KeyboardInterrupt
 
     return report
+
+
+def weights(folder):
+    return (folder / "model.safetensors").read_bytes()
+
+
+def write_corpus(path, count=90, seed=0):
+    path.write_text(
+        "".join(json.dumps({"text": t}) + "\n" for t in random.Random(seed).choices(SENTENCES, k=count))
+    )
+    return path

@@ -9,7 +9,7 @@ from stock_models import save_model
 from tiny_models import TINY, WORDS, tiny_decoder, word_tokenizer
 
 import gramlet
-from gramlet._training.sharding import save_decoder
+from gramlet._decoder.checkpoint import save_decoder
 
 
 def write_words(path, seed, count=6000):

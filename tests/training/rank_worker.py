@@ -10,7 +10,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 import gramlet
-from gramlet._training import run as training
+from gramlet._training import fitting as training
 
 text, folder, runs = sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3])
 dist.init_process_group("gloo")

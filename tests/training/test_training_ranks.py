@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import socket
 import subprocess
 import sys
@@ -13,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from tiny_runs import SENTENCES, TINY, interrupt_at
+from tiny_runs import SENTENCES, TINY, interrupt_at, write_corpus
 
 from gramlet._memory.tables import DRAWN_ROWS, trainable_table
 from gramlet._training.ranks import Ranks, _unused_part
@@ -27,6 +26,8 @@ CONFIG = TINY | {"even_row_norms": True}
 CONFIGS = dict.fromkeys(MEMORIES, CONFIG) | {
     "xgram": CONFIG | {"xgram": {"preset": "2x", "vip_tokens": 4, "buckets": 4}}
 }
+STEERED = {"memory": "qwen", "config": CONFIG | {"accumulation": 2, "keep_every": 3, "steps": 7}}
+STEERED["held_out"] = SENTENCES * 4
 ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 WORKER = Path(__file__).with_name("rank_worker.py")
 
@@ -64,10 +65,8 @@ def on_ranks(size, corpus, runs, silent=()):
 @pytest.fixture(scope="module")
 def corpus(tmp_path_factory):
     """With a lone run of each memory beside it."""
-    path = tmp_path_factory.mktemp("ranks") / "corpus.jsonl"
-    path.write_text(
-        "".join(json.dumps({"text": t}) + "\n" for t in random.Random(0).choices(SENTENCES, k=120))
-    )
+    path = write_corpus(tmp_path_factory.mktemp("ranks") / "corpus.jsonl", 120)
+    train(path, path.parent / "steered", **STEERED)
     for memory in MEMORIES:
         train(path, path.parent / memory, memory=memory, config=CONFIGS[memory])
     return path
@@ -76,6 +75,7 @@ def corpus(tmp_path_factory):
 def assert_same_run(folder, alone):
     ours, theirs = (json.loads((path / "training.json").read_text()) for path in (folder, alone))
     assert ours["result"] == pytest.approx(theirs["result"], rel=1e-5) and ours["result"]["steps"] > 5
+    assert ours["held_out_losses"] == pytest.approx(theirs["held_out_losses"], rel=1e-5)
     assert ours["row_updates"] == theirs["row_updates"]
     assert {path.name for path in folder.iterdir()} == {path.name for path in alone.iterdir()}
     ours, theirs = (load_file(path / "model.safetensors") for path in (folder, alone))
@@ -95,6 +95,7 @@ def outcomes(corpus):
     failing = {"memory": "engram", "checkpoint_seconds": 0, "stop_at": 3}
     three = [{"name": f"{memory}-3", "memory": memory} for memory in MEMORIES] + [
         handed_on | {"stop_at": 4},
+        {"name": "steered-3"} | STEERED,
         {"name": "small batch", "config": CONFIG | {"batch_size": 2}},
         {"name": "other seed", "on_last_rank": {"seed": 1}},
         {"name": "other folder", "on_last_rank": {"out": str(corpus.parent / "elsewhere")}},
@@ -112,6 +113,11 @@ def outcomes(corpus):
 @pytest.mark.parametrize("memory", MEMORIES)
 def test_ranks_reach_the_loss_and_weights_of_one_process(memory, size, corpus, outcomes):
     assert_same_run(corpus.parent / f"{memory}-{size}", corpus.parent / memory)
+
+
+def test_ranks_keep_the_steps_and_held_out_losses_of_one_process(corpus, outcomes):
+    for step in (".", "checkpoint-6"):
+        assert_same_run(corpus.parent / "steered-3" / step, corpus.parent / "steered" / step)
 
 
 def test_a_run_passes_from_one_rank_to_three_to_two(corpus, outcomes):

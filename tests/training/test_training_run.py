@@ -2,7 +2,6 @@
 
 import json
 import math
-import random
 import signal
 import subprocess
 import sys
@@ -11,7 +10,7 @@ import pytest
 import torch
 import typer
 from safetensors.torch import load_file
-from tiny_runs import SENTENCES, TINY, interrupt_at
+from tiny_runs import SENTENCES, TINY, interrupt_at, weights, write_corpus
 from typer.testing import CliRunner
 
 from gramlet._cli.train import train as train_command
@@ -24,15 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.* no effect")  # every memory g
 
 @pytest.fixture
 def corpus(tmp_path):
-    path = tmp_path / "corpus.jsonl"
-    path.write_text(
-        "".join(json.dumps({"text": text}) + "\n" for text in random.Random(0).choices(SENTENCES, k=90))
-    )
-    return path
-
-
-def weights(folder):
-    return (folder / "model.safetensors").read_bytes()
+    return write_corpus(tmp_path / "corpus.jsonl")
 
 
 @pytest.mark.parametrize("memory", ["none", "engram", "qwen", "longcat"])
@@ -47,6 +38,7 @@ def test_the_checkpoint_continues_its_text(memory, corpus, tmp_path):
         "README.md",
         "config.json",
         "model.safetensors",
+        "runs",
         "tokenizer.json",
         "tokenizer_config.json",
         "training.json",
@@ -76,16 +68,16 @@ def test_an_interrupted_run_resumes_exactly(memory, even, corpus, tmp_path):
 def test_a_run_killed_while_saving_resumes_exactly(corpus, tmp_path):
     script = f"""
 import os, pathlib, signal, sys
-from gramlet._decoder import checkpoint
+from gramlet._training import trainer
 from gramlet._training.run import train
 
-def save_file(tensors, path, metadata, save=checkpoint.save_file):
-    save(tensors, path, metadata)
+def write_pieces(tensors, folder, ranks, write=trainer.write_pieces):
+    write(tensors, folder, ranks)
     if len(tensors["losses"]) == 4:
-        os.truncate(path, 100)
+        os.truncate(next(folder.iterdir()), 100)
         os.kill(os.getpid(), signal.SIGKILL)
 
-checkpoint.save_file = save_file
+trainer.write_pieces = write_pieces
 train(sys.argv[1], sys.argv[2], config={TINY}, checkpoint_seconds=0)
 """
     assert (
@@ -152,7 +144,7 @@ def test_a_run_that_failed_in_its_last_save_can_be_repeated(corpus, tmp_path, mo
         raise GramletError("another rank died")
 
     with monkeypatch.context() as patch, pytest.raises(GramletError, match="rank died"):
-        patch.setattr("gramlet._training.sharding.describe_decoder", fail)
+        patch.setattr("gramlet._training.saves.describe_decoder", fail)
         train(corpus, tmp_path / "out", config=TINY)
     assert math.isfinite(train(corpus, tmp_path / "out", config=TINY).loss)
 
@@ -175,6 +167,11 @@ def test_a_run_that_failed_in_its_last_save_can_be_repeated(corpus, tmp_path, mo
         ({"config": TINY | {"attention_heads": 3}}, "does not divide"),
         ({"config": TINY | {"xgram": {"preset": "2x"}}}, "describe an X-GRAM, but the memory is 'engram'"),
         ({"memory": "xgram"}, "the table is too small"),
+        ({"config": {"steps": 3, "epochs": 2}}, "give one of them"),
+        ({"config": {"precision": "fp16"}}, "precision must be float32 or bfloat16"),
+        ({"config": {"weight_decay": -1}}, "weight_decay must be a positive number or 0"),
+        ({"held_out": "missing.txt"}, "missing.txt does not exist"),
+        ({"control": "elsewhere", "memory": "none"}, "choose a memory"),
         ({"texts": []}, "no text file"),
         ({"texts": "missing.txt"}, "missing.txt does not exist"),
     ],
@@ -197,13 +194,16 @@ def test_the_command_passes_its_options_on(name, corpus, tmp_path):
         tmp_path / "out",
         "--memory",
         "qwen",
-        "--seed",
-        3,
+        *("--seed", 3, "--steps", 4, "--precision", "bfloat16", "--accumulation", 2, "--weight-decay", 0),
+        *("--warmup-steps", 2, "--set", "layers=1", "--set", "text_field = text"),
         "--config",
         tmp_path / name,
     ]
     outcome = CliRunner().invoke(app, [str(argument) for argument in arguments])
-    result = train(corpus, tmp_path / "expected", memory="qwen", seed=3, config=TINY)
+    changes = {"steps": 4, "precision": "bfloat16", "accumulation": 2, "weight_decay": 0, "warmup_steps": 2}
+    changes["layers"] = 1
+    result = train(corpus, tmp_path / "expected", memory="qwen", seed=3, config=TINY | changes)
+    assert "hidden_size 16, layers 1" in outcome.stderr and "tokens/s" in outcome.stderr
     assert f"final training loss {result.loss:.3f}" in outcome.stdout
     assert weights(tmp_path / "out") == weights(tmp_path / "expected")
 

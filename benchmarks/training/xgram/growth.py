@@ -19,7 +19,7 @@ import torch
 from benchmarks import RESULTS
 from benchmarks.training.xgram import dictionaries
 from benchmarks.training.xgram.arms import ARMS, SIZES, build
-from gramlet._decoder.checkpoint import read_tokenizer
+from gramlet._decoder.vocabulary import read_tokenizer
 from gramlet._files import file_digest, read_json, write_json, write_text
 from gramlet._text.passages import Passage
 from gramlet._training.corpus import Batches, write_tokens

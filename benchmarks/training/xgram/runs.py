@@ -12,15 +12,15 @@ import torch
 
 import gramlet
 from benchmarks.training.xgram.arms import ARMS, EXAMINED, SIZES, build
-from gramlet._decoder.checkpoint import read_tokenizer
+from gramlet._decoder.checkpoint import save_decoder
 from gramlet._decoder.decoder import Decoder
+from gramlet._decoder.vocabulary import read_tokenizer
 from gramlet._evaluation.diagnostics import diagnose
 from gramlet._files import read_json, write_json, write_text
 from gramlet._memory.timeline import Timeline
 from gramlet._text.passages import read_passages
 from gramlet._training.corpus import NO_TARGET, Batch, Batches, write_tokens
 from gramlet._training.loss import summed_loss
-from gramlet._training.sharding import save_decoder
 from gramlet._training.tokenizer import END_OF_TEXT, train_tokenizer
 from gramlet._training.trainer import Trainer
 
@@ -127,7 +127,7 @@ class Study:
         return self.cached(f"examined-{arm}-{seed}", compute)
 
     def state_path(self, arm: str, seed: int) -> Path:
-        return self.folder / f"{arm}-{seed}.safetensors"
+        return self.folder / f"{arm}-{seed}-state"
 
     def trainer(self, arm: str, seed: int, rates: Rates, share: float = 1) -> tuple[Trainer, Batches]:
         """One seed gives every arm the same initial backbone and the same batches."""

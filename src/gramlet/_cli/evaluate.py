@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Option
 
 import gramlet
+from gramlet._cli.against import print_comparison
 from gramlet._cli.display import meter, print_table
 from gramlet._cli.options import Context, Device, Dtype, MaxTokens, Model, Revision, TextField
 from gramlet._evaluation.limit import LimitError
@@ -22,6 +23,9 @@ def evaluate(
     pack: Annotated[list[str] | None, Option(help="A pack to measure. Repeatable.")] = None,
     text: Annotated[list[Path] | None, Option(help="A file or folder of text. Repeatable.")] = None,
     facts: Annotated[Path | None, Option(help="TSV, CSV, JSON or parquet with PopQA's columns.")] = None,
+    against: Annotated[
+        str | None, Option(metavar="MODEL", help="Compare with this model, in place of packs.")
+    ] = None,
     json_file: Annotated[Path | None, Option("--json", help="Write the results here as JSON.")] = None,
     report: Annotated[Path | None, Option(help="Write an HTML report here.")] = None,
     baseline: Annotated[
@@ -43,7 +47,7 @@ def evaluate(
     device: Device = None,
     revision: Revision = None,
 ) -> None:
-    """Measure what packs and baselines cost a model."""
+    """Measure what packs and baselines cost a model, or compare two models."""
     try:
         with meter("evaluating", "tokens") as progress:
             results = gramlet.evaluate(
@@ -52,6 +56,7 @@ def evaluate(
                 text=text,
                 text_field=text_field,
                 facts=facts,
+                against=against,
                 baselines=baseline and [name for name in baseline if name != "none"],
                 bits_read=bits_read,
                 policies=policy,
@@ -70,7 +75,7 @@ def evaluate(
     except LimitError as error:
         print_results(error.results)
         raise
-    print_results(results)
+    (print_results if against is None else print_comparison)(results)
 
 
 def print_results(results: Results) -> None:

@@ -1,34 +1,67 @@
 """`gramlet train`: its arguments and its progress bar."""
 
 import os
+import shlex
+import tomllib
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import BarColumn, Progress, TextColumn
+from typer import Argument, Option
 
 from gramlet._arguments import require_extra
+from gramlet._cli.display import console, format_duration
+from gramlet._cli.options import TextField
+from gramlet._errors import GramletError
+
+if TYPE_CHECKING:
+    from gramlet._training.fitting import TrainingResult
+    from gramlet._training.watching import TrainingProgress
+
+LOG_LINES = 20
 
 
 def train(
     texts: Annotated[
-        list[Path], typer.Argument(metavar="TEXT...", help="Plain text or JSONL files, in UTF-8.")
+        list[Path],
+        Argument(
+            metavar="TEXT...", help="Folders, or files of text, JSON, CSV or parquet, compressed or not."
+        ),
     ],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The checkpoint folder to write.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The checkpoint folder to write.")],
     memory: Annotated[
-        str, typer.Option(metavar="FAMILY", help="none, engram, qwen, longcat or xgram.")
-    ] = "engram",
-    config: Annotated[Path | None, typer.Option(metavar="FILE", help="Settings, as TOML or JSON.")] = None,
-    seed: Annotated[int, typer.Option(help="Sets the initial weights and the order of the text.")] = 0,
-    tokenizer: Annotated[
-        str | None, typer.Option(help="A tokenizer.json, a folder or a Hub id. By default one is trained.")
+        str | None, Option(metavar="FAMILY", help="none, engram, qwen, longcat or xgram.  [default: engram]")
     ] = None,
-    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
-    checkpoint_seconds: Annotated[float, typer.Option(min=0, help="Time between saved steps.")] = 300,
-    timeout_seconds: Annotated[
-        float, typer.Option(help="Under torchrun: how long a rank may stay silent.")
-    ] = 300,
+    held_out: Annotated[
+        list[Path] | None,
+        Option(metavar="TEXT", help="Measure the loss on this as the run goes. Repeatable."),
+    ] = None,
+    control: Annotated[
+        Path | None, Option(metavar="DIR", help="Also train the same backbone without memory, into here.")
+    ] = None,
+    start_from: Annotated[
+        str | None, Option(metavar="MODEL", help="Begin with this checkpoint's weights and tokenizer.")
+    ] = None,
+    text_field: TextField = None,
+    config: Annotated[Path | None, Option(metavar="FILE", help="Settings, as TOML or JSON.")] = None,
+    steps: Annotated[int | None, Option(help="Train for this many.  [default: one pass]")] = None,
+    precision: Annotated[str | None, Option(help="float32 or bfloat16.  [default: float32]")] = None,
+    accumulation: Annotated[int | None, Option(help="Batches in a step.  [default: 1]")] = None,
+    weight_decay: Annotated[float | None, Option(help="Of the backbone.  [default: 0.01]")] = None,
+    warmup_steps: Annotated[int | None, Option(help="[default: 3% of the steps]")] = None,
+    keep_every: Annotated[int | None, Option(help="Keep a checkpoint every so many steps.")] = None,
+    assignments: Annotated[
+        list[str] | None, Option("--set", metavar="NAME=VALUE", help="Any other setting. Repeatable.")
+    ] = None,
+    seed: Annotated[int, Option(help="Sets the initial weights and the order of the text.")] = 0,
+    tokenizer: Annotated[
+        str | None, Option(help="A tokenizer.json, a folder or a Hub id. By default one is trained.")
+    ] = None,
+    device: Annotated[str, Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    checkpoint_seconds: Annotated[float, Option(min=0, help="Time between saved steps.")] = 300,
+    timeout_seconds: Annotated[float, Option(help="Under torchrun: how long a rank may stay silent.")] = 300,
 ) -> None:
     """Train a small decoder with n-gram memory. Run the same command again to resume it.
 
@@ -36,31 +69,45 @@ def train(
     """
     require_extra()
     from gramlet._training import ranks, run  # loads torch
+    from gramlet._training.settings import merged
 
-    distributed = ranks.started_by_torchrun()
-    speaks = not distributed or os.environ["RANK"] == "0"
-    console = Console(stderr=True, quiet=not speaks)
-    with Progress(
-        *Progress.get_default_columns(), MofNCompleteColumn(), console=console, transient=True
-    ) as bar:
+    flags = {
+        "text_field": text_field,
+        "steps": steps,
+        "precision": precision,
+        "accumulation": accumulation,
+        "weight_decay": weight_decay,
+        "warmup_steps": warmup_steps,
+        "keep_every": keep_every,
+    }
+    changes: dict[str, Any] = {}
+    for assignment in assignments or ():
+        changes = merged(changes, _parsed(assignment))
+    changes |= {name: value for name, value in flags.items() if value is not None}
+
+    distributed, errors = ranks.started_by_torchrun(), console(stderr=True)
+    errors.quiet = distributed and os.environ["RANK"] != "0"
+    columns = BarColumn(20), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
         task = bar.add_task("preparing", total=None)
 
-        def show(progress: run.TrainingProgress) -> None:
-            label = progress.stage if progress.loss is None else f"loss {progress.loss:.3f}"
-            bar.update(task, description=label, completed=progress.done, total=progress.total)
-            # A log file shows no bar, so it gets about twenty lines instead.
-            if (
-                not console.is_terminal
-                and progress.total
-                and progress.done % max(1, progress.total // 20) == 0
-            ):
-                console.out(f"step {progress.done:,} of {progress.total:,}: {label}", highlight=False)
+        def show(progress: "TrainingProgress") -> None:
+            bar.update(task, description=_status(progress), completed=progress.done, total=progress.total)
+            # A log file shows no bar, so it gets a line now and then.
+            is_due = (
+                bar.disable and progress.total and progress.done % max(1, progress.total // LOG_LINES) == 0
+            )
+            if is_due or progress.held_out_loss is not None:
+                errors.out(_status(progress))
 
         result = run.train(
             texts,
             out,
             memory=memory,
             config=config,
+            held_out=held_out,
+            control=control,
+            start_from=start_from,
             seed=seed,
             tokenizer=tokenizer,
             device=device,
@@ -68,8 +115,41 @@ def train(
             distributed=distributed,
             timeout_seconds=timeout_seconds,
             progress=show,
+            say=errors.out,
+            changes=changes,
         )
-    if speaks:
-        typer.echo(
-            f"{out}: {result.steps:,} steps, {result.tokens:,} tokens, final training loss {result.loss:.3f}"
-        )
+    if errors.quiet:
+        return
+    typer.echo(_outcome(out, result))
+    if result.control and control:
+        typer.echo(_outcome(control, result.control))
+        words: list[object] = [out, "--against", control]
+        for text in held_out or [Path("HELD_OUT")]:
+            words += ["--text", text]
+        words += ["--text-field", text_field] if text_field else []
+        typer.echo(f"To compare them: gramlet eval {shlex.join(map(str, words))}")
+
+
+def _parsed(assignment: str) -> dict[str, Any]:
+    """As a line of TOML, in which a word needs no quotes."""
+    name, _, value = assignment.partition("=")
+    for line in (assignment, f"{name} = '{value.strip()}'") if value else ():
+        with suppress(tomllib.TOMLDecodeError):
+            return tomllib.loads(line)
+    raise GramletError(f"--set takes NAME=VALUE, such as layers=2, not {assignment!r}")
+
+
+def _status(progress: "TrainingProgress") -> str:
+    if progress.total is None:
+        return f"tokenizing: {progress.done:,} tokens"
+    held_out = "" if progress.held_out_loss is None else f", held-out loss {progress.held_out_loss:.3f}"
+    return (
+        f"step {progress.done:,} of {progress.total:,}: loss {progress.loss:.3f}{held_out}, "
+        f"{progress.tokens_per_second:,.0f} tokens/s, {format_duration(progress.seconds_left or 0)} left"
+    )
+
+
+def _outcome(folder: Path, result: "TrainingResult") -> str:
+    held_out = "" if result.held_out_loss is None else f", held-out loss {result.held_out_loss:.3f}"
+    length = f"{result.steps:,} steps, {result.tokens:,} tokens"
+    return f"{folder}: {length}, final training loss {result.loss:.3f}{held_out}"

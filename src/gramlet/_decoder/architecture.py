@@ -11,7 +11,7 @@ from gramlet._memory.layer import Memory, Sizes, vocabulary_size
 from gramlet._memory.longcat import LongCatMemory
 from gramlet._memory.qwen import PleMemory
 from gramlet._memory.xgram import XGram
-from gramlet._sources.config import DECODER_TYPE
+from gramlet._sources.config import DECODER_TYPE, Config, integer
 
 FORMAT_VERSION = 1
 MEMORIES: dict[str, type[Memory]] = {
@@ -21,12 +21,29 @@ MEMORIES: dict[str, type[Memory]] = {
     "longcat": LongCatMemory,
     "xgram": XGram,
 }
+MEMORY_SIZES = sorted({name for kind in MEMORIES.values() for name in kind.sizes})
 
 
 def memory_named(name: object) -> type[Memory]:
     if not isinstance(name, str) or name not in MEMORIES:
         raise GramletError(f"unknown memory family {name!r}: choose from {', '.join(MEMORIES)}")
     return MEMORIES[name]
+
+
+def backbone_sizes(config: Config) -> dict[str, Any]:
+    """The fields of an `Architecture` with the backbone of this config.json, whatever its memory."""
+    heads = integer(config, "num_attention_heads")
+    return {
+        "hidden_size": integer(config, "hidden_size"),
+        "layers": integer(config, "num_hidden_layers"),
+        "attention_heads": heads,
+        "key_value_heads": integer(config, "num_key_value_heads", heads),
+        "streams": integer(config, memory_named(config.get("memory")).streams_key),
+    }
+
+
+def describe_backbone(sizes: dict[str, int]) -> str:
+    return ", ".join(f"{name} {size}" for name, size in sizes.items())
 
 
 @dataclass(frozen=True)

@@ -8,46 +8,41 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from gramlet._cards.kinds import trained_card
 from gramlet._decoder.allowance import Allowance
 from gramlet._decoder.architecture import FORMAT_VERSION
 from gramlet._decoder.decoder import Decoder
+from gramlet._decoder.vocabulary import TOKENIZER, read_tokenizer, write_tokenizer
 from gramlet._errors import GramletError
-from gramlet._files import read_json, replacing, write_json, write_text
+from gramlet._files import read_json, replacing, write_json
 from gramlet._memory.layer import memories_of
 from gramlet._memory.tables import Table, TableEmbedding, check_shape, unallocated_table
 from gramlet._sources.config import DECODER_TYPE
 
-CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
-TOKENIZER_CONFIG = "tokenizer_config.json"
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
 RECORD = "training.json"  # the training run's inputs and, once it has finished, its result
 
 
-def describe_decoder(model: Decoder, folder: Path) -> None:
+def save_decoder(model: Decoder, folder: Path) -> None:
+    write_weights(model, folder)
+    describe_decoder(model, folder, model.stored_config())
+
+
+def write_weights(model: Decoder, folder: Path) -> None:
+    write_tensors(model.stored_state(model.state_dict()), folder / WEIGHTS)
+
+
+def describe_decoder(model: Decoder, folder: Path, config: Mapping[str, Any]) -> None:
     """Write all but the weights. config.json comes last, so a folder that has one is whole."""
-    write_text(model.tokenizer.to_str(), folder / TOKENIZER)
-    eos = model.tokenizer.id_to_token(model.eos)
-    for_transformers = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": eos, "pad_token": eos}
-    write_json(for_transformers, folder / TOKENIZER_CONFIG)
-    tables: Any = model.tables()  # of which a rank may hold only a share
-    backbone = sum(weight.numel() for name, weight in model.named_parameters() if name not in tables)
-    in_tables = sum(table.num_embeddings * table.embedding_dim for table in tables.values())
-    trained_card(model.config.memory, backbone + in_tables, in_tables).write(folder)
-    write_json(vars(model.config), folder / CONFIG)
+    write_tokenizer(model.tokenizer, model.eos, folder)
+    backbone, memory, in_tables = model.parameter_counts()
+    trained_card(model.config.memory, backbone + memory, in_tables).write(folder)
+    write_json(config, folder / CONFIG)
 
 
-def load_decoder(
-    folder: str | os.PathLike[str], tables: Mapping[str, Table] | None = None, weights: Path | None = None
-) -> Decoder:
-    """The model in `folder`, on the CPU in float32, with its tokenizer as `.tokenizer`.
-
-    `tables` stand in for the tables of the same names, which are then neither read nor allocated,
-    and need not be in the folder. `weights` is the file of the other tensors, if it is not the folder's own.
-    """
-    folder = Path(folder)
+def read_config(folder: Path) -> dict[str, Any]:
     config = read_json(folder / CONFIG)
     if config.get("model_type") != DECODER_TYPE:
         raise GramletError(
@@ -58,15 +53,30 @@ def load_decoder(
             f"{folder} has checkpoint format {config.get('format_version')!r}, "
             f"but this gramlet reads format {FORMAT_VERSION}: upgrade gramlet"
         )
-    tables, weights = tables or {}, weights or folder / WEIGHTS
+    return config
+
+
+def load_decoder(
+    folder: str | os.PathLike[str], tables: Mapping[str, Table] | None = None, weights: Path | None = None
+) -> Decoder:
+    """The transformers model in `folder`, on the CPU in float32, with its tokenizer as `.tokenizer`.
+
+    `tables` stand in for the tables of the same names, which are then neither read nor allocated,
+    and need not be in the folder. `weights` is the file of the other tensors, if it is not the folder's own.
+    """
+    from gramlet._decoder.pretrained import GramletForCausalLM  # training does without transformers' models
+
+    folder = Path(folder)
+    config, tables, weights = read_config(folder), tables or {}, weights or folder / WEIGHTS
     # The initial weights are overwritten, so leave the caller's seed be.
     with torch.random.fork_rng(devices=[]), Allowance(weights, tables.values()):
-        model = Decoder(config, read_tokenizer(folder / TOKENIZER), unallocated_table)
+        model = GramletForCausalLM(config, read_tokenizer(folder / TOKENIZER), unallocated_table)
     for name, table in tables.items():
         _replace_table(model, name, table)
     model.load_state_dict(_read_weights(model, weights, tables), assign=True)
     for memory in memories_of(model).values():
         memory.check_served_tables()
+    model.name_or_path = model.config.name_or_path = str(folder)
     return model.eval()
 
 
@@ -106,13 +116,6 @@ def _read_weights(model: Decoder, path: Path, served: Iterable[str]) -> dict[str
 
 def _split(tensor: Tensor, parts: int) -> tuple[Tensor, ...]:
     return tensor.tensor_split(parts) if parts > 1 else (tensor,)  # a scalar has no axis to split
-
-
-def read_tokenizer(path: Path) -> Tokenizer:
-    try:
-        return Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise GramletError(f"cannot read {path} as a tokenizer.json: {error}") from error
 
 
 def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:

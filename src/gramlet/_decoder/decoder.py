@@ -1,7 +1,9 @@
-"""A small causal language model with any of the memories, called like a transformers one."""
+"""A small causal language model with any of the memories."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer
@@ -17,6 +19,7 @@ from gramlet._memory.xgram import XGram
 from gramlet._sources.config import Config, end_token, fraction, integer, setting
 
 INITIAL_EMBEDDING_RMS = 0.3
+WARMUP_KEY = "xgram_warmup"  # of a step that was saved while the memory was still fading in
 
 
 @dataclass
@@ -30,8 +33,12 @@ class Decoder(nn.Module):
 
     def __init__(self, config: Config, tokenizer: Tokenizer, new_table: NewTable = trainable_table) -> None:
         super().__init__()
+        self.config: Any = SimpleNamespace(**config)
+        self._build(config, tokenizer, new_table)
+
+    def _build(self, config: Config, tokenizer: Tokenizer, new_table: NewTable) -> None:
         self.memory_kind = memory_named(setting(config, "memory"))
-        self.config = SimpleNamespace(**config)
+        self._built_from = {key: value for key, value in config.items() if key != WARMUP_KEY}
         self.tokenizer = tokenizer
         self.eos = end_token(config)
         self.streams = integer(config, self.memory_kind.streams_key)
@@ -72,6 +79,8 @@ class Decoder(nn.Module):
         for path, layer in self.memory_kind.build(config, shape, tokenizer, new_table).items():
             owner, _, name = path.rpartition(".")
             setattr(self.get_submodule(owner), name, layer)
+        if self.xgram:
+            self.xgram.warmup = setting(config, WARMUP_KEY, 1.0)
 
     @property
     def device(self) -> torch.device:
@@ -87,7 +96,28 @@ class Decoder(nn.Module):
         return {f"{name}.weight": module for name, module in self.named_modules() if module in tables}
 
     def stored_names(self, name: str) -> list[str]:
-        return self.memory_kind.stored_names(vars(self.config), name)
+        return self.memory_kind.stored_names(self._built_from, name)
+
+    def stored_state(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Views of `state`, cut and named as the family's checkpoints have them."""
+        stored: dict[str, Tensor] = {}
+        for name, tensor in state.items():
+            names = self.stored_names(name) if tensor.ndim == 2 else [name]
+            stored.update(zip(names, tensor.tensor_split(len(names)) if names[1:] else [tensor], strict=True))
+        return stored
+
+    def stored_config(self) -> dict[str, Any]:
+        fading = {WARMUP_KEY: self.xgram.warmup} if self.xgram and self.xgram.warmup < 1 else {}
+        return self._built_from | fading
+
+    def parameter_counts(self) -> tuple[int, int, int]:
+        """Of the backbone, of the memory, and of the memory's tables, of which a rank may hold a share."""
+        tables: Any = self.tables()
+        sizes = {name: weight.numel() for name, weight in self.named_parameters() if name not in tables}
+        memories = tuple(f"{path}." for path in memories_of(self))
+        in_layers = sum(size for name, size in sizes.items() if name.startswith(memories))
+        in_tables = sum(table.num_embeddings * table.embedding_dim for table in tables.values())
+        return sum(sizes.values()) - in_layers, in_layers + in_tables, in_tables
 
     def forward(
         self,
@@ -115,43 +145,3 @@ class Decoder(nn.Module):
             hidden = block(hidden, timeline, rotation, signal.at(index) if signal else {})
         timeline.commit()
         return self.norm(hidden.mean(dim=-2))
-
-    @torch.no_grad()
-    def generate(
-        self,
-        input_ids: Tensor,
-        attention_mask: Tensor | None = None,
-        *,
-        max_new_tokens: int = 20,
-        do_sample: bool = False,
-        temperature: float = 1.0,
-        pad_token_id: int | None = None,
-    ) -> Tensor:
-        """The prompts, padded on either side, followed by their continuations. Greedy unless `do_sample`.
-
-        A sequence ends with its end-of-text token; `pad_token_id`, by default that token, fills the rest.
-        """
-        if not temperature > 0:
-            raise GramletError(f"temperature must be positive, not {temperature}")
-        cache = Cache()
-        timeline = Timeline(input_ids, self.config.vocab_size, attention_mask, cache=cache)
-        if not timeline.real.any(dim=1).all():
-            raise GramletError("every prompt needs at least one token that is not padding")
-        sequences = torch.arange(len(input_ids), device=input_ids.device)
-        ended = torch.zeros_like(sequences, dtype=torch.bool)
-        columns = [input_ids]
-        for _ in range(max_new_tokens):
-            last_real = timeline.real.cumsum(dim=1).argmax(dim=1)
-            logits = self.lm_head(self.final_states(timeline)[sequences, last_real]).float()
-            if do_sample:
-                tokens = torch.multinomial((logits / temperature).softmax(dim=-1), 1)[:, 0]
-            else:
-                tokens = logits.argmax(dim=-1)
-            columns.append(
-                tokens.masked_fill(ended, self.eos if pad_token_id is None else pad_token_id)[:, None]
-            )
-            ended |= tokens == self.eos
-            if ended.all():
-                break
-            timeline = Timeline(tokens[:, None], self.config.vocab_size, cache=cache)
-        return torch.cat(columns, dim=1)

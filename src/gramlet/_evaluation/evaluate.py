@@ -13,6 +13,7 @@ from gramlet._attach.matching import check_match
 from gramlet._errors import GramletError
 from gramlet._evaluation.limit import LimitError, apply_limit, check_limit
 from gramlet._families.discovery import family_tables, find_tables
+from gramlet._files import write_json
 from gramlet._gaterq import calibration
 from gramlet._models import loading
 from gramlet._pack.pack import Pack, open_pack
@@ -37,6 +38,7 @@ def evaluate(
     text: TextSource | None = None,
     text_field: str | None = None,
     facts: Location | None = None,
+    against: Location | None = None,
     baselines: Sequence[str] | None = None,
     bits_read: Sequence[float] | None = None,
     policies: Sequence[str] | None = None,
@@ -57,6 +59,7 @@ def evaluate(
     Args:
         text, text_field: as `train` takes it, for KL, agreement and perplexity; or an encoder's cosines.
         facts: a TSV, CSV, JSON or parquet file with PopQA's columns, for recall by popularity.
+        against: a second model with the same tokenizer, to compare loss and recall with in place of packs.
         baselines: of zeroed; of min-max, best-step, codebook and low-rank, which take each pack's size; and
             of ggml's types. By default those five, Q4_0, and the ggml type next in size to each pack.
         bits_read, policies, recompute_gate: how ladders are swept; by default, every policy that applies.
@@ -69,6 +72,7 @@ def evaluate(
     The other arguments are those of `load_model`.
     """
     require_extra(*["matplotlib"] if report else [])
+    from gramlet._evaluation.against import compare_models
     from gramlet._evaluation.diagnostics import diagnose
     from gramlet._evaluation.peers import check_baselines
     from gramlet._evaluation.study import Candidate, Study, Sweep
@@ -85,6 +89,19 @@ def evaluate(
     if max_kl is not None:
         check_limit(max_kl, bool(as_list(pack)))
     _check_outputs([json_file, report], [*(file for own in texts for file in own.files), *fact_files])
+    warn_unused("without facts", prompt=prompt is not None and not known)
+    warn_unused("without text", max_tokens=max_tokens != DEFAULT_TOKENS and not texts)
+    if against is not None:
+        if any((pack, baselines, bits_read, policies, report)):
+            raise GramletError(
+                "against compares two whole models, and takes no pack, baseline, budget or report: "
+                "to compare a model on its pack, attach them"
+            )
+        options = {"dtype": dtype, "device_map": device_map, "revision": revision, "progress": progress}
+        compared = compare_models(checkpoint, against, texts, known, prompt, max_tokens, context, **options)
+        if json_file:
+            write_json(compared, Path(json_file))
+        return compared
     source = open_model(checkpoint, revision)
     if attached_tables(source):
         raise GramletError(
@@ -106,8 +123,6 @@ def evaluate(
         baselines = list(dict.fromkeys(baselines or ()))
         check_baselines(baselines, matrices)
     _check_sweep(packs, bits_read, policies)
-    warn_unused("without facts", prompt=prompt is not None and not known)
-    warn_unused("without text", max_tokens=max_tokens != DEFAULT_TOKENS and not texts)
     warn_unused("without a ladder", recompute_gate=not (recompute_gate or any(map(_is_ladder, packs))))
     candidates = []
     model_id = Backbone(source, packs[0]).fingerprint() if packs else ""  # all hold the same tables

@@ -15,6 +15,7 @@ from typing import Any
 
 from gramlet._arguments import Location
 from gramlet._errors import GramletError
+from gramlet._load import load_model
 from gramlet._models import stock
 from gramlet._serving.llama import bindings, launch
 from gramlet._serving.options import Options
@@ -27,11 +28,21 @@ def _define_operators(torch: object, options: object) -> None:
         importlib.import_module(f"gramlet._pack.{module}")
 
 
+def _open_trained_models(auto_classes: object, options: Callable[[], Options]) -> None:
+    def load(name: Location, **given: Any) -> Any:
+        if options().level is not None:
+            raise GramletError(f"level does not apply to {name}, a model of gramlet's own: use load_model")
+        return load_model(name, placement=options().placement or "ram", **given)
+
+    importlib.import_module("gramlet._decoder.auto").install(load)
+
+
 # By the module whose import they wait for.
 LIBRARIES: dict[str, Callable[..., None]] = {
     "llama_cpp": bindings.install,
     "torch": _define_operators,
     "transformers.modeling_utils": stock.register,
+    "transformers.models.auto.modeling_auto": _open_trained_models,
     "transformers.trainer": stock.register_trainer,
 }
 STARTUP = Path(gramlet_startup.__file__).parent
@@ -41,7 +52,7 @@ _served: set[str] = set()  # of the libraries
 
 
 def register(*, placement: str | None = None, level: int | None = None) -> None:
-    """From now on, `from_pretrained` opens attached folders, and llama-cpp-python attached GGUFs.
+    """From now on, `from_pretrained` opens attached and trained models, and llama-cpp-python attached GGUFs.
 
     Call it before or after importing them; it imports neither. `torch.export.load` needs it too.
     The options are those of `run`. A later call changes them for the models that are loaded after it.

@@ -9,6 +9,7 @@ from gramlet._arguments import Location
 from gramlet._errors import GramletError
 from gramlet._pack.manifest import MANIFEST, PACK_FOLDER
 from gramlet._sources.config import ENGRAM_ADAPTER, XGRAM_ADAPTER
+from gramlet._sources.steps import latest_step
 from gramlet._sources.stores import LocalStore
 from gramlet._sources.tensors import Checkpoint
 
@@ -22,7 +23,7 @@ MAX_DEPTH = 16
 
 
 def open_model(checkpoint: Location, revision: str | None = None) -> Checkpoint:
-    return require_config(Checkpoint(checkpoint, revision))
+    return require_config(Checkpoint(latest_step(checkpoint), revision))
 
 
 def require_config(opened: Checkpoint) -> Checkpoint:

@@ -8,6 +8,7 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+from gramlet._arguments import require_extra
 from gramlet._errors import GramletError
 from gramlet._text.files import checked, open_text
 
@@ -181,6 +182,7 @@ def _look_like_rows(lines: list[str], separator: str, width: int, typed: bool) -
 
 def arrow_records(path: Path, wanted: str | None = None) -> Records:
     """Of parquet, or of the stream that `datasets` saves. If there is a `wanted` column, of that alone."""
+    require_extra("pyarrow")
     import pyarrow
     from pyarrow import parquet
 

@@ -23,6 +23,10 @@ class RowAdagrad(torch.optim.Optimizer):
         for table in self.param_groups[0]["params"]:
             self.state[table]["squares"] = table.new_zeros(len(table))
             self.state[table]["updates"] = table.new_zeros(len(table))  # for the diagnostics; stops at 2^24
+        self.even_out_tables()
+
+    def even_out_tables(self) -> None:
+        for table in self.param_groups[0]["params"]:
             self._even_out(table.detach())
 
     @torch.no_grad()

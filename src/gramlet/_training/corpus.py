@@ -82,6 +82,17 @@ class Batches:
         self._sequences = math.ceil((len(self._tokens) - 1) / context)
         self._epoch, self._order = -1, np.empty(0, np.int64)
 
+    @property
+    def tokens(self) -> int:
+        return len(self._tokens)
+
+    def sample(self, tokens: int) -> list[Batch]:
+        """The first batches that hold so many tokens, or all. No sequence is scored twice."""
+        sequences = min(math.ceil(tokens / self._context), self._sequences)
+        batches = [self[step] for step in range(math.ceil(sequences / self._batch_size))]
+        batches[-1].targets[(sequences - 1) % self._batch_size + 1 :] = NO_TARGET
+        return batches
+
     def steps(self, epochs: float) -> int:
         return math.ceil(epochs * self._sequences / self._batch_size)
 

@@ -10,10 +10,18 @@ from typing import Any
 from gramlet._decoder.checkpoint import CONFIG, RECORD
 from gramlet._errors import GramletError
 from gramlet._files import draft_of, locked, read_json, write_json
+from gramlet._sources.steps import SCRATCH, numbered
 from gramlet._training.settings import Settings
 
-SCRATCH = "training.unfinished"  # a folder for the next two files, removed at the end
-TOKENS, STATE = "tokens.u32", "state.safetensors"
+LOGS = "runs"  # where the Hub looks for TensorBoard's files
+# Within the scratch folder. Release 0.1 saved a step as one file.
+TOKENS, HELD_OUT_TOKENS, STATE_PREFIX, WHOLE_STATE = (
+    "tokens.u32",
+    "held_out.u32",
+    "state-",
+    "state.safetensors",
+)
+DIGESTS = ("texts", "held_out", "tokenizer", "start_from")
 
 
 def finished_result(out: Path, inputs: dict[str, Any]) -> dict[str, Any] | None:
@@ -26,7 +34,7 @@ def finished_result(out: Path, inputs: dict[str, Any]) -> dict[str, Any] | None:
     for name, value in json.loads(json.dumps(inputs)).items():
         # A record lacks the settings that came after its release, whose defaults do as that did.
         if (earlier := record["inputs"].get(name, getattr(Settings, name, None))) != value:
-            change = "" if name in ("texts", "tokenizer") else f" ({earlier!r}, not {value!r})"
+            change = "" if name in DIGESTS else f" ({earlier!r}, not {value!r})"
             raise GramletError(
                 f"{out} holds a run that differs in its {name}{change}: choose another folder, or delete it"
             )
@@ -44,8 +52,10 @@ def claim(out: Path, inputs: dict[str, Any]) -> Iterator[None]:
             yield
         except GramletError:
             # With nothing saved there is nothing to resume, so let a corrected command have the folder.
-            if not (scratch / STATE).exists() and set(out.iterdir()) == {scratch, out / RECORD}:
-                (out / RECORD).unlink()
-                (scratch / TOKENS).unlink(missing_ok=True)
+            has_state = numbered(scratch, STATE_PREFIX) or (scratch / WHOLE_STATE).exists()
+            if not has_state and set(out.iterdir()) <= {scratch, out / RECORD, out / LOGS}:
+                shutil.rmtree(out / LOGS, ignore_errors=True)
+                for file in (scratch / TOKENS, scratch / HELD_OUT_TOKENS, out / RECORD):
+                    file.unlink(missing_ok=True)
             raise
     shutil.rmtree(scratch)

@@ -1,5 +1,6 @@
 """The processes of one run, and all that they say to each other. A lone process says nothing."""
 
+import json
 import threading
 import time
 import uuid
@@ -63,6 +64,14 @@ class Ranks:
         lengths = self.exchange(torch.full((self.size,), len(data)), ones, ones).tolist()
         received = self.exchange(data.repeat(self.size), [len(data)] * self.size, lengths)
         return [bytes(part.tolist()).decode() for part in received.split(lengths)]
+
+    def require_agreement(self, facts: dict[str, Any]) -> None:
+        first, *others = map(json.loads, self.texts(json.dumps(facts)))
+        for rank, theirs in enumerate(others, 1):
+            if differing := [name for name in first if theirs.get(name) != first[name]]:
+                raise GramletError(
+                    f"ranks 0 and {rank} differ in their {differing[0]}: give every rank the same"
+                )
 
     def together(self, work: Callable[[], Result]) -> Result:
         """Each rank does its own `work`, and none goes on until all are done. If one fails, all raise.

@@ -1,62 +1,39 @@
-"""A training run, from text files to a checkpoint. Started again, it goes on from its last saved step."""
+"""A training run, from text to a checkpoint. Started again, it goes on from its last saved step."""
 
-import dataclasses
-import hashlib
-import json
 import os
-import statistics
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer
 
-from gramlet._arguments import Location, warn_unused, whole_number
-from gramlet._decoder.architecture import FORMAT_VERSION, MEMORIES, memory_named
-from gramlet._decoder.checkpoint import RECORD
+from gramlet._arguments import Location, warn_unused
 from gramlet._decoder.decoder import Decoder
 from gramlet._errors import GramletError
-from gramlet._files import write_json
 from gramlet._memory.tables import trainable_table
-from gramlet._text.texts import Text, TextSource, open_texts, passages_of
-from gramlet._training.corpus import Batches, write_tokens
-from gramlet._training.folder import SCRATCH, STATE, TOKENS, claim, finished_result
+from gramlet._text.texts import TextSource
+from gramlet._training.fitting import TrainingResult, fit
+from gramlet._training.folder import claim, finished_result
+from gramlet._training.inputs import Inputs, read_inputs
 from gramlet._training.ranks import ALONE, Ranks, join_ranks
 from gramlet._training.settings import Settings, SettingsSource, read_settings
-from gramlet._training.sharding import ShardedTable, save_decoder
-from gramlet._training.tokenizer import open_tokenizer, train_tokenizer
-from gramlet._training.trainer import Trainer
-
-
-@dataclass(frozen=True)
-class TrainingProgress:
-    stage: Literal["tokenizing", "training"]
-    done: int  # tokens or steps
-    total: int | None = None
-    loss: float | None = None
-
-
-Report = Callable[[TrainingProgress], None]
-
-
-@dataclass(frozen=True)
-class TrainingResult:
-    steps: int
-    tokens: int
-    loss: float  # nats per token, the mean over the last twentieth of the steps
+from gramlet._training.sharding import ShardedTable
+from gramlet._training.watching import Report
 
 
 def train(
     texts: TextSource,
     out: Location,
     *,
-    memory: str = "engram",
+    memory: str | None = None,
     config: SettingsSource = None,
+    held_out: TextSource | None = None,
+    control: Location | None = None,
+    start_from: Location | None = None,
     seed: int = 0,
     tokenizer: Location | None = None,
     device: str = "cpu",
@@ -64,17 +41,15 @@ def train(
     distributed: bool = False,
     timeout_seconds: float = 300,
     progress: Report | None = None,
+    say: Callable[[str], object] | None = None,
+    changes: dict[str, Any] | None = None,
 ) -> TrainingResult:
-    """Train a decoder with n-gram memory on plain text or JSONL files, and write a checkpoint to `out`.
+    """The options are those of `gramlet.train`. `changes` override `config`, and `say` is told of each model.
 
-    The options are those of `gramlet.train`. `out` must be new, empty, or this same run's: an interrupted run
-    goes on from its last saved step, and a finished one returns its result. Nothing else is ever overwritten.
+    `out` must be new, empty, or this same run's: an interrupted run goes on from its last saved step, and a
+    finished one returns its result. Nothing else is ever overwritten.
     """
-    out, settings = Path(out), read_settings(config)
-    whole_number(seed, "the seed", 0, 2**63 - 1)
-    sizes = {name for kind in MEMORIES.values() for name in kind.sizes} - set(memory_named(memory).sizes)
-    warn_unused(f"with the memory {memory!r}", **{name: settings.is_chosen(name) for name in sorted(sizes)})
-    warn_unused("without a gate", sparse_gates=settings.sparse_gates and not memory_named(memory).gated)
+    folders, settings = _folders(out, control), read_settings(config, changes)
     if not isinstance(config, Settings):  # the testbed's also describe the tokenizer that it brings
         warn_unused(
             "on a given tokenizer", vocab_size=tokenizer is not None and settings.is_chosen("vocab_size")
@@ -86,99 +61,59 @@ def train(
             ranks = (
                 stack.enter_context(join_ranks(device != "cpu", timeout_seconds)) if distributed else ALONE
             )
-            report = progress if progress and ranks.leads else lambda _: None
             if settings.batch_size < ranks.size:
                 raise GramletError(
                     f"batch_size is {settings.batch_size} in all, which is too few for {ranks.size} ranks"
                 )
-            corpus = ranks.together(lambda: open_texts(texts, settings.text_field, without=[out]))
-            vocabulary, eos = ranks.together(lambda: _tokenizer(corpus, tokenizer, settings))
-            inputs = {
-                "format_version": FORMAT_VERSION,
-                "memory": memory,
-                "seed": seed,
-                **dataclasses.asdict(settings),
-                "texts": ranks.together(lambda: [text.digest() for text in corpus]),
-                "tokenizer": hashlib.sha256(f"{eos} {vocabulary.to_str()}".encode()).hexdigest(),
-            }
-            finished = ranks.together(lambda: finished_result(out, inputs))
-            _require_agreement(ranks, inputs | {"output folder": finished})
-            if finished:
-                return TrainingResult(**finished)
-
-            described = settings.config(memory, vocabulary, eos)
-            model = ranks.together(lambda: _new_model(described, vocabulary, seed, device, ranks))
-            ranks.on(0, lambda: stack.enter_context(claim(out, inputs)))
-            ranks.on(0, lambda: _tokenize(corpus, model, settings, out / SCRATCH / TOKENS, report))
-            result, row_updates = _fit(
-                model, settings, seed, out / SCRATCH, ranks, checkpoint_seconds, report
+            inputs = ranks.together(
+                lambda: read_inputs(texts, held_out, memory, settings, seed, tokenizer, start_from, folders)
             )
-            save_decoder(model, out, ranks)
-            record = {"inputs": inputs, "result": dataclasses.asdict(result), "row_updates": row_updates}
-            ranks.on(0, lambda: write_json(record, out / RECORD))
-            return result
+            ranks.require_agreement(inputs.record() | {"control": len(folders)})
+            runs = dict(zip(folders, [inputs, inputs.control()] if control else [inputs], strict=True))
+            finished = [_finished(folder, run, ranks) for folder, run in runs.items()]
+            report = progress if progress and ranks.leads else _ignore
+            tell = say if say and ranks.leads else _ignore
+            result, *controls = [
+                earlier or _train(run, folder, device, ranks, checkpoint_seconds, report, tell)
+                for earlier, (folder, run) in zip(finished, runs.items(), strict=True)
+            ]
+            return replace(result, control=controls[0]) if controls else result
     except OSError as error:
         raise GramletError(f"{error.filename or out}: {error.strerror or error}") from error
 
 
-def _require_agreement(ranks: Ranks, inputs: dict[str, Any]) -> None:
-    first, *others = map(json.loads, ranks.texts(json.dumps(inputs)))
-    for rank, theirs in enumerate(others, 1):
-        if differing := [name for name in first if theirs.get(name) != first[name]]:
-            raise GramletError(f"ranks 0 and {rank} differ in their {differing[0]}: give every rank the same")
+def _ignore(news: Any) -> None:
+    pass
 
 
-def _tokenize(texts: list[Text], model: Decoder, settings: Settings, file: Path, report: Report) -> None:
-    if not file.exists():
-        passages = passages_of(texts)
-        write_tokens(
-            passages, model.tokenizer, model.eos, file, lambda n: report(TrainingProgress("tokenizing", n))
-        )
+def _folders(out: Location, control: Location | None) -> list[Path]:
+    if not control:
+        return [Path(out)]
+    first, second = Path(out).resolve(), Path(control).resolve()
+    if first.is_relative_to(second) or second.is_relative_to(first):
+        raise GramletError(f"the control needs a folder of its own, beside {out}")
+    return [Path(out), Path(control)]
 
 
-def _fit(
-    model: Decoder,
-    settings: Settings,
-    seed: int,
-    scratch: Path,
+def _finished(out: Path, inputs: Inputs, ranks: Ranks) -> TrainingResult | None:
+    result = ranks.together(lambda: finished_result(out, inputs.record()))
+    ranks.require_agreement({"output folder": result})
+    return TrainingResult(**result) if result else None
+
+
+def _train(
+    inputs: Inputs,
+    out: Path,
+    device: str,
     ranks: Ranks,
     checkpoint_seconds: float,
     report: Report,
-) -> tuple[TrainingResult, dict[str, dict[str, int]]]:
-    def prepare() -> tuple[Batches, Trainer]:
-        if not (scratch / TOKENS).exists():
-            raise GramletError(f"{scratch.parent} is not the folder of rank 0: all ranks must share one")
-        batches = Batches(scratch / TOKENS, model.eos, settings.context, settings.step_sequences, seed)
-        trainer = Trainer(model, settings, batches.steps(settings.epochs), ranks)
-        if (scratch / STATE).exists():
-            trainer.restore(scratch / STATE)
-        elif model.xgram:
-            model.xgram.route_by(batches.token_counts(model.config.vocab_size))
-        return batches, trainer
-
-    batches, trainer = ranks.together(prepare)
-    _require_agreement(ranks, {"saved step": len(trainer.losses)})
-    steps, saved_at = trainer.steps, time.monotonic()
-    for step in range(len(trainer.losses), steps):
-        loss = trainer.step(batches[step])
-        if ranks.any(time.monotonic() - saved_at >= checkpoint_seconds):
-            trainer.save(scratch / STATE)
-            saved_at = time.monotonic()
-        report(TrainingProgress("training", step + 1, steps, loss))
-    final_loss = statistics.fmean(trainer.losses[-max(1, steps // 20) :])
-    tokens = steps * settings.step_sequences * settings.context
-    return TrainingResult(steps, tokens, final_loss), trainer.row_updates()
-
-
-def _tokenizer(texts: list[Text], source: Location | None, settings: Settings) -> tuple[Tokenizer, int]:
-    if not texts:
-        raise GramletError("the corpus is empty: no text file was given")
-    for text in texts:
-        if next(text.passages(), None) is None:
-            raise GramletError(f"{text} is empty: it holds no text to train on")
-    if source is not None:
-        return open_tokenizer(source)
-    return train_tokenizer(passages_of(texts), settings.vocab_size)
+    say: Callable[[str], object],
+) -> TrainingResult:
+    model = ranks.together(lambda: _new_model(inputs.config(), inputs.tokenizer, inputs.seed, device, ranks))
+    with ExitStack() as stack:
+        ranks.on(0, lambda: stack.enter_context(claim(out, inputs.record())))
+        return fit(model, inputs, out, ranks, checkpoint_seconds, report, say)
 
 
 def _own_device(device: str, distributed: bool) -> str:

@@ -19,6 +19,7 @@ from gramlet._files import read_json
 BOUNDS = {"vocab_size": (257, 2**22), "context": (2,), "max_order": (2,), "rows_per_head": (2,)}
 BOUNDS |= {"warmup_steps": (0,), "decay_steps": (0,)}
 PRECISIONS = ("float32", "bfloat16")
+LENGTHS = ("steps", "epochs")
 PLAIN_TYPES: dict[Any, str] = {bool: "true or false", str: "a string"}
 
 
@@ -30,11 +31,15 @@ class Settings(Architecture):
     accumulation: int = 1  # passes per step
     precision: str = "float32"  # of matrix products; weights and their updates are always float32
     epochs: float = 1.0
+    steps: int | None = None  # in place of epochs
     learning_rate: float = 0.002
     weight_decay: float = 0.01  # of the backbone
     table_learning_rate: float = 0.3  # the RMS of a row's first update
     warmup_steps: int | None = None  # the rates rise from 0 over these first steps; by default 3% of all
     decay_steps: int | None = None  # and fall to 0 over these last ones; by default 30%
+    held_out_every: int | None = None  # steps; by default a twentieth of all
+    held_out_tokens: int = 32_768  # a sample of the held-out text, the same each time
+    keep_every: int | None = None  # steps between the checkpoints that stay
     even_row_norms: bool = False  # give every row the same norm, as in DeepSeek's tables
     sparse_gates: bool = False  # widen the gates' range, and add their mean to the loss
 
@@ -58,6 +63,8 @@ class Settings(Architecture):
                     raise GramletError(f"{name} must be {PLAIN_TYPES[field.type]}, not {value!r}")
             else:
                 whole_number(value, name, *BOUNDS.get(field.name, (1,)))
+        if self.steps and self.is_chosen("epochs"):
+            raise GramletError("steps and epochs both say how long to train: give one of them")
 
     @property
     def step_sequences(self) -> int:
@@ -70,15 +77,24 @@ class Settings(Architecture):
 SettingsSource = Settings | Mapping[str, Any] | str | os.PathLike[str] | None
 
 
-def read_settings(source: SettingsSource) -> Settings:
-    """The defaults, overridden by a mapping or by a .toml or .json file."""
+def read_settings(source: SettingsSource, changes: Mapping[str, Any] | None = None) -> Settings:
+    """The defaults, overridden by a mapping or by a .toml or .json file, and that by `changes`."""
     if isinstance(source, Settings):
-        return source
+        return dataclasses.replace(source, **changes or {})
     values = _read_file(Path(source)) if isinstance(source, str | os.PathLike) else source or {}
+    if changes and not changes.keys().isdisjoint(LENGTHS):  # either replaces the other
+        values = {name: value for name, value in values.items() if name not in LENGTHS}
+    values = merged(values, changes or {})
     known = [field.name for field in dataclasses.fields(Settings)]
     if unknown := [name for name in values if name not in known]:
         raise GramletError(f"unknown setting {unknown[0]!r}: the settings are {', '.join(known)}")
     return Settings(**values)
+
+
+def merged(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A table of changes, such as X-GRAM's, keeps the entries that it does not name."""
+    both = {n for n in changes if isinstance(changes[n], Mapping) and isinstance(values.get(n), Mapping)}
+    return {**values, **changes, **{name: {**values[name], **changes[name]} for name in both}}
 
 
 def _read_file(path: Path) -> dict[str, Any]:

@@ -1,23 +1,17 @@
-"""Tables of which each rank holds one range of rows, and files that hold those tables whole."""
+"""Tables of which each rank holds one range of rows."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gramlet._decoder.checkpoint import WEIGHTS, describe_decoder, write_tensors
 from gramlet._decoder.decoder import Decoder
-from gramlet._files import TensorSpec, draft_of, replacing, safetensors_layout, sync, write_at
 from gramlet._memory.tables import initial_rows
-from gramlet._training.ranks import ALONE, Ranks
-
-STORED_TYPES = {torch.float32: "F32", torch.int64: "I64"}
+from gramlet._training.ranks import Ranks
 
 
 class ShardedTable(nn.Module):
@@ -68,6 +62,11 @@ class Shard(NamedTuple):
             return cls(rows, table.owned.start, table.num_embeddings)
         return cls(rows, 0, len(rows))
 
+    @property
+    def shape(self) -> torch.Size:
+        """Of the whole."""
+        return torch.Size([self.total, *self.rows.shape[1:]][: self.rows.ndim])
+
     def split(self, parts: int) -> list["Shard"]:
         """What this rank has of each part that `tensor_split` would cut the whole into."""
         size, longer = divmod(self.total, parts)
@@ -75,41 +74,11 @@ class Shard(NamedTuple):
         return [Shard(self.rows[max(0, a) : max(0, b)], max(0, -a), b - a) for a, b in pairwise(edges)]
 
 
-def write_whole(tensors: Mapping[str, Tensor | Shard], path: Path, ranks: Ranks) -> None:
-    """One safetensors file, as a lone process would write it. Plain tensors are the same on every rank."""
-    if ranks.size == 1:
-        return write_tensors({n: t.rows if isinstance(t, Shard) else t for n, t in tensors.items()}, path)
-    specs = {}
-    for name, tensor in tensors.items():
-        own = tensor.rows if isinstance(tensor, Shard) else tensor
-        shape = (tensor.total, *own.shape[1:]) if isinstance(tensor, Shard) else tuple(own.shape)
-        specs[name] = TensorSpec(STORED_TYPES[own.dtype], shape, own.element_size())
-    layout, unfinished = safetensors_layout(specs, {"format": "pt"}), draft_of(path)
-
-    def write_share() -> None:
-        if ranks.leads:
-            unfinished.write_bytes(layout.header)
-        for name, tensor in tensors.items():
-            own, first = tensor[:2] if isinstance(tensor, Shard) else (tensor, 0)
-            if own.numel() and (ranks.leads or isinstance(tensor, Shard)):
-                values = own.detach().cpu().contiguous().numpy()
-                write_at(unfinished, layout.offsets[name] + (first and first * values[0].nbytes), values.data)
-        sync(unfinished)
-
-    with ExitStack() as stack:
-        ranks.on(0, lambda: stack.enter_context(replacing(path)))
-        for rank in range(
-            ranks.size
-        ):  # in turn: a network file system need not merge writes that share a page
-            ranks.on(rank, write_share)
-        ranks.on(0, stack.close)
-
-
-def save_decoder(model: Decoder, folder: Path, ranks: Ranks = ALONE) -> None:
+def stored_tensors(model: Decoder, state: Mapping[str, Tensor]) -> dict[str, Tensor | Shard]:
+    """Views of the model's `state`, by the names in its checkpoint."""
     tables, tensors = model.tables(), dict[str, Tensor | Shard]()
-    for name, tensor in model.state_dict().items():
+    for name, tensor in state.items():
         names = model.stored_names(name)
         pieces = Shard.of(tables[name], tensor).split(len(names)) if name in tables else [tensor]
         tensors.update(zip(names, pieces, strict=True))
-    write_whole(tensors, folder / WEIGHTS, ranks)
-    ranks.on(0, partial(describe_decoder, model, folder))
+    return tensors

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from gramlet._decoder.checkpoint import TOKENIZER, TOKENIZER_CONFIG, read_tokenizer
+from gramlet._decoder.vocabulary import TOKENIZER, TOKENIZER_CONFIG, read_tokenizer
 from gramlet._errors import GramletError
 from gramlet._files import read_json
 from gramlet._hub import is_hub_id

@@ -1,55 +1,89 @@
 """Training, without importing torch until it is asked for."""
 
+import inspect
+import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from gramlet._arguments import Location, require_extra
-from gramlet._progress import Progress
 from gramlet._text.texts import TextSource
 
 if TYPE_CHECKING:
-    from gramlet._training.run import TrainingProgress
+    from gramlet._training.watching import TrainingProgress
+
+FIGURES = ("loss", "held_out_loss", "tokens_per_second", "seconds_left", "memory")
 
 
 def train(
     texts: TextSource,
     out: Location,
     *,
-    memory: str = "engram",
+    memory: str | None = None,
     config: Mapping[str, Any] | Location | None = None,
+    held_out: TextSource | None = None,
+    control: Location | None = None,
+    start_from: Location | None = None,
     seed: int = 0,
     tokenizer: Location | None = None,
     device: str = "cpu",
     checkpoint_seconds: float = 300,
     distributed: bool = False,
     timeout_seconds: float = 300,
-    progress: Progress | None = None,
+    progress: Callable[..., object] | None = None,
+    **settings: Any,
 ) -> dict[str, Any]:
     """Train a small decoder with n-gram memory, and write it to the folder `out` as an ordinary checkpoint.
 
-    Called again after any interruption, it resumes exactly. Returns the steps, tokens and final loss.
+    Called again after any interruption, it resumes exactly. Returns the steps, tokens and final loss, and
+    `held_out_loss` and the `control`'s own result if they were asked for.
 
     Args:
-        texts: plain text or JSONL files.
-        memory: "none", "engram", "qwen", "longcat" or "xgram".
+        texts: files and folders, or the documents themselves: strings, or records such as a Dataset's.
+        memory: "none", "engram", "qwen", "longcat" or "xgram"; by default "engram", or that of `start_from`.
         config: settings, as a mapping or a TOML or JSON file.
+        held_out: text to measure the loss on, every so many steps.
+        control: a second folder, for the same backbone on the same batches without the memory.
+        start_from: a checkpoint whose weights and tokenizer to begin with. One without memory may get one.
         tokenizer: a tokenizer.json, a folder or a Hub id; by default, one is trained on the text.
         distributed: train together with the other processes that torchrun started, which all make this call.
         timeout_seconds: how long a rank may stay silent before the run stops.
-        progress: called with the steps done and the steps in all; on rank 0 alone.
+        progress: called with the steps done and the steps in all; on rank 0 alone. It also gets whichever of
+            `loss`, `held_out_loss`, `tokens_per_second`, `seconds_left` and `memory` it has parameters for.
+        settings: any of those of `config`, which they override, such as `steps` or `text_field`.
     """
     require_extra()
     from gramlet._training import run
 
-    options: dict[str, Any] = {"memory": memory, "config": config, "seed": seed, "tokenizer": tokenizer}
-    options |= {"device": device, "distributed": distributed, "timeout_seconds": timeout_seconds}
-    report = step_reporter(progress)
-    return vars(run.train(texts, out, **options, checkpoint_seconds=checkpoint_seconds, progress=report))
+    return run.train(
+        texts,
+        out,
+        memory=memory,
+        config=config,
+        held_out=held_out,
+        control=control,
+        start_from=start_from,
+        seed=seed,
+        tokenizer=tokenizer,
+        device=device,
+        checkpoint_seconds=checkpoint_seconds,
+        distributed=distributed,
+        timeout_seconds=timeout_seconds,
+        progress=step_reporter(progress),
+        say=lambda lines: print(lines, file=sys.stderr),
+        changes=settings,
+    ).as_dict()
 
 
-def step_reporter(progress: Progress | None) -> Callable[["TrainingProgress"], None]:
+def step_reporter(progress: Callable[..., object] | None) -> Callable[["TrainingProgress"], None]:
+    try:
+        further = list(inspect.signature(progress).parameters)[2:] if progress else []
+    except ValueError:  # a built-in may have no signature
+        further = []
+
     def report(state: "TrainingProgress") -> None:
         if progress and state.total:
-            progress(state.done, state.total)
+            progress(
+                state.done, state.total, **{name: getattr(state, name) for name in FIGURES if name in further}
+            )
 
     return report

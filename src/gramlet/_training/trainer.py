@@ -1,28 +1,30 @@
 """One optimisation step: AdamW for the backbone, and row-wise Adagrad for the rows that the batch read."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from torch import nn
 
+from gramlet._decoder.checkpoint import write_weights
 from gramlet._decoder.decoder import Decoder
 from gramlet._errors import GramletError
+from gramlet._memory.layer import memories_of
 from gramlet._memory.sparsity import gate_penalty, make_gates_sparse
 from gramlet._training.adagrad import RowAdagrad
 from gramlet._training.corpus import Batch
 from gramlet._training.loss import summed_loss
+from gramlet._training.pieces import Pieces, write_pieces
 from gramlet._training.ranks import ALONE, Ranks
 from gramlet._training.settings import Settings
-from gramlet._training.sharding import Shard, write_whole
+from gramlet._training.sharding import Shard, stored_tensors
 
 WARMUP_SHARE, DECAY_SHARE = 0.03, 0.3  # of all steps; the rate is constant in between
 MAX_GRADIENT_NORM = 1.0
 EVEN_ROW_RMS = 0.2
+OPTIMIZERS = "optimizers"
 UPDATE_BANDS = {"0": 0, "1 to 10": 10, "11 to 100": 100, "101 to 1,000": 1000, "over 1,000": math.inf}
 
 
@@ -32,7 +34,10 @@ class Trainer:
     Each of several `ranks` has the whole backbone, its own rows of the tables, and a share of every batch.
     """
 
-    def __init__(self, model: Decoder, settings: Settings, steps: int, ranks: Ranks = ALONE) -> None:
+    def __init__(
+        self, model: Decoder, settings: Settings, steps: int, ranks: Ranks = ALONE, warm: bool = False
+    ) -> None:
+        """The memory of a `warm` model has been trained, so it is not faded in again."""
         self.model, self.steps, self._ranks = model, steps, ranks
         self._warmup = WARMUP_SHARE * steps if settings.warmup_steps is None else settings.warmup_steps
         self._decay = DECAY_SHARE * steps if settings.decay_steps is None else settings.decay_steps
@@ -40,8 +45,15 @@ class Trainer:
             make_gates_sparse(model, settings.hidden_size)
         self._pass_size, self._precision = settings.batch_size, getattr(torch, settings.precision)
         self.losses: list[float] = []  # one per finished step, in nats per token
+        self.held_out_losses: dict[int, float] = {}  # by step
+        self._least_warmup = model.xgram.warmup if warm and model.xgram else 0.0
         self._tables, parameters = model.tables(), dict(model.named_parameters())
         self._backbone = [parameter for name, parameter in parameters.items() if name not in self._tables]
+        self._row_optimizer = RowAdagrad(
+            (parameters[name] for name in self._tables),
+            settings.table_learning_rate,
+            EVEN_ROW_RMS if settings.even_row_norms else None,
+        )
         self._optimizers: dict[str, torch.optim.Optimizer] = {
             "backbone": torch.optim.AdamW(
                 self._backbone,
@@ -50,19 +62,13 @@ class Trainer:
                 weight_decay=settings.weight_decay,
                 fused=True,
             ),
-            "tables": RowAdagrad(
-                (parameters[name] for name in self._tables),
-                settings.table_learning_rate,
-                EVEN_ROW_RMS if settings.even_row_norms else None,
-            ),
+            "tables": self._row_optimizer,
         }
 
     def step(self, batch: Batch) -> float:
         """Every rank is given the whole batch."""
         done, scored = len(self.losses), max(1, batch.scored)
-        warmup = min(1, (done + 1) / max(1, self._warmup))
-        if self.model.xgram:
-            self.model.xgram.warmup = warmup
+        warmup = self._warm_up(done + 1)
         own_loss = torch.zeros((), device=self.model.device)
         for own in self._passes(batch):
             part = summed_loss(self.model, own, self._precision) / scored
@@ -79,6 +85,17 @@ class Trainer:
             optimizer.zero_grad()
         self.losses.append(loss)
         return loss
+
+    def _warm_up(self, step: int) -> float:
+        share = min(1, step / max(1, self._warmup))
+        if self.model.xgram:
+            self.model.xgram.warmup = max(share, self._least_warmup)
+        return share
+
+    @property
+    def learning_rate(self) -> float:
+        """Of the backbone, in the last step."""
+        return self._optimizers["backbone"].param_groups[0]["lr"]
 
     @torch.no_grad()
     def held_out_loss(self, batches: Sequence[Batch]) -> float:
@@ -111,43 +128,70 @@ class Trainer:
             counts[name] = dict(zip(UPDATE_BANDS, rows.tolist(), strict=True))
         return counts
 
-    def save(self, path: Path) -> None:
-        """The file does not depend on the number of ranks."""
-        write_whole(self._state() | {"losses": torch.tensor(self.losses)}, path, self._ranks)
+    def start_from(self, folder: Path, backbone_alone: bool) -> None:
+        """Take the weights of a checkpoint. The optimisers and the schedule start afresh."""
+        memories = tuple(f"{path}." for path in memories_of(self.model)) if backbone_alone else ()
+        self._read_weights(folder, skipped=memories)
+        self._row_optimizer.even_out_tables()
 
-    def restore(self, path: Path) -> None:
-        own, stored = self._state(), defaultdict[str, dict[str, Tensor]](dict)
-        try:
-            with safe_open(path, framework="pt") as file:
-                self.losses = file.get_tensor("losses").tolist()
-                for name in file.keys():  # noqa: SIM118 (it is no mapping)
-                    if isinstance(shard := own.get(name), Shard):
-                        tensor = file.get_slice(name)[shard.first : shard.first + len(shard.rows)]
-                    else:
-                        tensor = file.get_tensor(name)
-                    folder, _, leaf = name.rpartition("/")
-                    stored[folder][leaf] = tensor if folder == "model" else tensor.clone()
-        except SafetensorError as error:
-            raise GramletError(f"cannot resume from {path}: {error}. Delete it to start again") from error
-        self.model.load_state_dict(stored["model"])
-        for index in range(len(self._tables)):  # a state may lack the counts, which then stay unknown
-            rows = stored[f"tables/{index}"]
-            rows.setdefault("updates", torch.full_like(rows["squares"], math.nan))
-        for owner, optimizer in self._optimizers.items():
-            state = optimizer.state_dict()
-            state["state"] = {
-                index: stored[f"{owner}/{index}"] for index in state["param_groups"][0]["params"]
-            }
-            optimizer.load_state_dict(state)
+    def save(self, folder: Path) -> None:
+        """Any number of ranks can restore it."""
+        self.save_weights(folder)
+        history = {"losses": torch.tensor(self.losses)}
+        history["held_out_losses"] = torch.tensor(list(self.held_out_losses.items()), dtype=torch.float64)
+        self._ranks.together(
+            lambda: write_pieces(self._optimizer_state() | history, folder / OPTIMIZERS, self._ranks)
+        )
 
-    def _state(self) -> dict[str, Tensor | Shard]:
-        tensors: dict[str, Any] = {
-            f"model/{name}": tensor for name, tensor in self.model.state_dict().items()
+    def save_weights(self, folder: Path) -> None:
+        if self._ranks.size == 1:
+            return write_weights(self.model, self.weights_in(folder))
+        tensors = stored_tensors(self.model, self.model.state_dict())
+        self._ranks.together(lambda: write_pieces(tensors, self.weights_in(folder), self._ranks))
+
+    @staticmethod
+    def weights_in(folder: Path) -> Path:
+        return folder / "weights"
+
+    def restore(self, folder: Path) -> None:
+        self._read_weights(self.weights_in(folder))
+        self._read_optimizers(Pieces(folder / OPTIMIZERS))
+
+    def restore_whole(self, folder: Path) -> None:
+        """From the one file of release 0.1."""
+        pieces, state = Pieces(folder), self.model.state_dict()
+        shards = {name: Shard.of(table, state[name]) for name, table in self._tables.items()}
+        pieces.read({f"model/{name}": tensor for name, tensor in (state | shards).items()})
+        self.model.load_state_dict(state)
+        self._read_optimizers(pieces)
+
+    def _read_weights(self, folder: Path, skipped: tuple[str, ...] = ()) -> None:
+        state = self.model.state_dict()
+        wanted = {name: tensor for name, tensor in state.items() if not name.startswith(skipped)}
+        Pieces(folder).read(stored_tensors(self.model, wanted))
+        self.model.load_state_dict(state)  # the layers' hooks see what was read in place
+
+    def _read_optimizers(self, pieces: Pieces) -> None:
+        own, stored = self._optimizer_state(), set(pieces)
+        for name in [name for name in own if name.endswith("/updates") and name not in stored]:
+            own.pop(name).rows.fill_(math.nan)  # a state may lack the counts, which then stay unknown
+        others = {n: pieces.empty(n) for n in stored if n not in own and not n.startswith("model/")}
+        pieces.read(own | others)
+        self.losses = others.pop("losses").tolist()
+        measured = others.pop("held_out_losses", torch.empty(0)).tolist()
+        self.held_out_losses = {int(step): loss for step, loss in measured}
+        state = self._optimizers["backbone"].state_dict()  # AdamW makes its own only at the first step
+        for name, tensor in others.items():
+            _, index, leaf = name.split("/")
+            state["state"].setdefault(int(index), {})[leaf] = tensor
+        self._optimizers["backbone"].load_state_dict(state)
+        self._warm_up(len(self.losses))
+
+    def _optimizer_state(self) -> dict[str, Any]:
+        tables = list(self._tables.values())
+        return {
+            f"{owner}/{index}/{name}": Shard.of(tables[index], tensor) if owner == "tables" else tensor
+            for owner, optimizer in self._optimizers.items()
+            for index, state in optimizer.state_dict()["state"].items()
+            for name, tensor in state.items()
         }
-        for owner, optimizer in self._optimizers.items():
-            for index, state in optimizer.state_dict()["state"].items():
-                tensors |= {f"{owner}/{index}/{name}": tensor for name, tensor in state.items()}
-        for index, (name, table) in enumerate(self._tables.items()):
-            for key in (f"model/{name}", f"tables/{index}/squares", f"tables/{index}/updates"):
-                tensors[key] = Shard.of(table, tensors[key])
-        return tensors

@@ -1,0 +1,28 @@
+"""The checkpoints that a training run saves on its way."""
+
+import os
+import re
+import warnings
+from pathlib import Path
+
+from gramlet._arguments import Location
+from gramlet._errors import GramletError
+
+SCRATCH = "training.unfinished"  # a folder within the run's, removed at the end
+STEP_PREFIX = "checkpoint-"
+
+
+def numbered(folder: Path, prefix: str) -> dict[int, Path]:
+    found = (re.fullmatch(rf"{prefix}([1-9][0-9]*)", entry.name) for entry in folder.iterdir())
+    return {int(name[1]): folder / name[0] for name in found if name}
+
+
+def latest_step(checkpoint: Location) -> Location:
+    """The folder of an unfinished run stands for its last saved step, and anything else for itself."""
+    folder = Path(checkpoint)
+    if not os.path.isdir(folder / SCRATCH) or (folder / "config.json").exists():  # noqa: PTH112 (never raises)
+        return checkpoint
+    if not (steps := numbered(folder, STEP_PREFIX)):
+        raise GramletError(f"the run in {folder} has not saved a step yet: see --checkpoint-seconds")
+    warnings.warn(f"the run in {folder} has not finished: this is its step {max(steps):,}", stacklevel=4)
+    return steps[max(steps)]

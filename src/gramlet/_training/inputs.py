@@ -1,0 +1,158 @@
+"""All that decides a run's result, checked before anything is written."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from gramlet._arguments import Location, warn_unused, whole_number
+from gramlet._attach.attached import attached_tables
+from gramlet._decoder.architecture import FORMAT_VERSION, MEMORY_SIZES, backbone_sizes, memory_named
+from gramlet._decoder.checkpoint import WEIGHTS, read_config
+from gramlet._decoder.vocabulary import TOKENIZER, read_tokenizer
+from gramlet._errors import GramletError
+from gramlet._files import file_digest
+from gramlet._sources.config import end_token, integer
+from gramlet._sources.models import fetch_side_files, open_model
+from gramlet._text.texts import Text, TextSource, open_texts, passages_of
+from gramlet._training.settings import Settings
+from gramlet._training.tokenizer import open_tokenizer, train_tokenizer
+
+DEFAULT_MEMORY, NO_MEMORY = "engram", "none"
+
+
+@dataclass(frozen=True)
+class Start:
+    """A checkpoint whose weights a run begins with."""
+
+    folder: Path
+    config: dict[str, Any]
+
+    @classmethod
+    def open(cls, location: Location) -> "Start":
+        source = open_model(location)
+        config = read_config(fetch_side_files(source))
+        if attached_tables(source) or WEIGHTS not in source.store.files:
+            raise GramletError(
+                f"{source} lacks the tables to train on: start from its source, or decompress it"
+            )
+        return cls(source.store.fetch(WEIGHTS).parent, config)
+
+    def shape(self, settings: Settings) -> Settings:
+        """The start has settled the backbone. Its context is only a default."""
+        sizes = backbone_sizes(self.config)
+        for name, size in sizes.items():
+            if settings.is_chosen(name) and getattr(settings, name) != size:
+                raise GramletError(f"{name} is {getattr(settings, name)}, but {size} in {self.folder}")
+        if not settings.is_chosen("context"):
+            sizes["context"] = integer(self.config, "max_position_embeddings")
+        return replace(settings, **sizes)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    texts: list[Text]
+    held_out: list[Text]
+    memory: str
+    settings: Settings
+    seed: int
+    tokenizer: Tokenizer
+    eos: int
+    start: Start | None
+    digests: dict[str, Any]
+
+    @property
+    def starts_with_memory(self) -> bool:
+        return self.start is not None and self.start.config["memory"] == self.memory
+
+    def record(self) -> dict[str, Any]:
+        """As training.json has them."""
+        chosen = {"format_version": FORMAT_VERSION, "memory": self.memory, "seed": self.seed}
+        return chosen | asdict(self.settings) | self.digests
+
+    def config(self) -> dict[str, Any]:
+        new = self.settings.config(self.memory, self.tokenizer, self.eos)
+        if not (self.start and self.starts_with_memory):
+            return new
+        config = self.start.config | {"max_position_embeddings": self.settings.context}
+        if any(map(self.settings.is_chosen, memory_named(self.memory).sizes)):
+            for key, value in json.loads(json.dumps(new)).items():
+                if config.get(key, value) != value:
+                    raise GramletError(
+                        f"the settings give the memory another {key} than {self.start.folder} has"
+                    )
+        return config
+
+    def control(self) -> "Inputs":
+        """The same backbone, initial weights and batches, without the memory."""
+        if self.memory == NO_MEMORY:
+            raise GramletError("a control is the same run without its memory: choose a memory")
+        if self.start and self.start.config["memory"] != NO_MEMORY:
+            raise GramletError(f"{self.start.folder} has a memory already, so no control can start from it")
+        unused: dict[str, Any] = {name: getattr(Settings, name) for name in MEMORY_SIZES}
+        settings = replace(self.settings, **unused, **backbone_sizes(self.config()))
+        return replace(self, memory=NO_MEMORY, settings=settings)
+
+
+def read_inputs(
+    texts: TextSource,
+    held_out: TextSource | None,
+    memory: str | None,
+    settings: Settings,
+    seed: int,
+    tokenizer: Location | None,
+    start_from: Location | None,
+    outputs: Sequence[Path],
+) -> Inputs:
+    whole_number(seed, "the seed", 0, 2**63 - 1)
+    start = None if start_from is None else Start.open(start_from)
+    if memory is None:
+        memory = start.config["memory"] if start else DEFAULT_MEMORY
+    _warn_of_unused(settings, memory, held_out is not None)
+    if start:
+        if start.config["memory"] not in (memory, NO_MEMORY):
+            raise GramletError(f"{start.folder} has the memory {start.config['memory']!r}, not {memory!r}")
+        if tokenizer is not None:
+            raise GramletError(f"{start.folder} brings its own tokenizer: give no other")
+        settings = start.shape(settings)
+
+    unseen = open_texts(held_out, settings.text_field, outputs)
+    corpus = open_texts(texts, settings.text_field, [*outputs, *(t.path for t in unseen if t.path)])
+    if not corpus:
+        raise GramletError("the corpus is empty: no text file was given")
+    for text in (*corpus, *unseen):
+        if next(text.passages(), None) is None:
+            raise GramletError(f"{text} is empty: it holds no text")
+    digests: dict[str, Any] = {
+        "texts": [text.digest() for text in corpus],
+        "held_out": [text.digest() for text in unseen] or None,
+        "start_from": start and file_digest(start.folder / WEIGHTS),
+    }
+    trained_on = {file.resolve() for text in corpus for file in text.files}
+    for text, digest in zip(unseen, digests["held_out"] or (), strict=True):
+        if digest in digests["texts"] or trained_on.intersection(map(Path.resolve, text.files)):
+            raise GramletError(f"{text} is also trained on, so it cannot be held out")
+
+    if start:
+        vocabulary, eos = read_tokenizer(start.folder / TOKENIZER), end_token(start.config)
+    elif tokenizer is not None:
+        vocabulary, eos = open_tokenizer(tokenizer)
+    else:
+        vocabulary, eos = train_tokenizer(passages_of(corpus), settings.vocab_size)
+    digests["tokenizer"] = hashlib.sha256(f"{eos} {vocabulary.to_str()}".encode()).hexdigest()
+    return Inputs(corpus, unseen, memory, settings, seed, vocabulary, eos, start, digests)
+
+
+def _warn_of_unused(settings: Settings, memory: str, holds_out: bool) -> None:
+    kind = memory_named(memory)
+    others = {name: settings.is_chosen(name) for name in MEMORY_SIZES if name not in kind.sizes}
+    warn_unused(f"with the memory {memory!r}", **others)
+    warn_unused("without a gate", sparse_gates=settings.sparse_gates and not kind.gated)
+    if not holds_out:
+        warn_unused(
+            "without held_out", **{n: settings.is_chosen(n) for n in ("held_out_every", "held_out_tokens")}
+        )

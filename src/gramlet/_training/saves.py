@@ -1,0 +1,113 @@
+"""A run's saved steps: the state that it resumes from, and an ordinary checkpoint of each."""
+
+import os
+import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from gramlet._decoder.checkpoint import RECORD, WEIGHTS, describe_decoder
+from gramlet._errors import GramletError
+from gramlet._files import replacing, sync, write_json
+from gramlet._sources.steps import SCRATCH, STEP_PREFIX, numbered
+from gramlet._training.folder import STATE_PREFIX, WHOLE_STATE
+from gramlet._training.pieces import Pieces
+from gramlet._training.ranks import Ranks
+from gramlet._training.trainer import Trainer
+
+DRAFT = "draft"
+Record = dict[str, Any]  # the contents of training.json
+
+
+class Saves:
+    """Every rank makes the same calls. The first joins the ranks' pieces while the run goes on."""
+
+    def __init__(self, out: Path, trainer: Trainer, ranks: Ranks, keep_every: int | None) -> None:
+        self._out, self._scratch, self._keep_every = out, out / SCRATCH, keep_every
+        self._trainer, self._ranks = trainer, ranks
+        self._joiner = ThreadPoolExecutor(1)
+        self._joining: Future[None] | None = None
+
+    def close(self) -> None:
+        self._joiner.shutdown()
+
+    def restore(self) -> bool:
+        """Whether there was a state. It needs no other rank."""
+        states = numbered(self._scratch, STATE_PREFIX)
+        try:
+            if states:
+                self._trainer.restore(states[max(states)])
+            elif (self._scratch / WHOLE_STATE).exists():
+                self._trainer.restore_whole(self._scratch)
+        except GramletError as error:
+            raise GramletError(f"cannot resume: {error}. Delete {self._scratch} to start again") from error
+        return bool(self._trainer.losses)
+
+    def is_kept(self, step: int) -> bool:
+        return bool(self._keep_every) and step % (self._keep_every or 1) == 0
+
+    def save(self, record: Record) -> None:
+        draft = self._new_draft()
+        self._trainer.save(draft)
+        self._ranks.on(0, lambda: self._replace_state(draft))
+        self.publish(record)
+
+    def publish(self, record: Record) -> None:
+        """Make a checkpoint of the state, if it lacks one."""
+        step, config = len(self._trainer.losses), self._trainer.model.stored_config()
+        state, target = self._scratch / f"{STATE_PREFIX}{step}", self._out / f"{STEP_PREFIX}{step}"
+
+        def write() -> None:
+            with replacing(target) as folder:
+                folder.mkdir()
+                self._write_checkpoint(state, folder, config, record)
+            self._remove_checkpoints(but=step)
+
+        if self._ranks.leads and state.exists() and not target.exists():
+            self._joining = self._joiner.submit(write)
+            if self._ranks.size == 1:  # it takes no time
+                self._wait()
+
+    def finish(self, record: Record) -> None:
+        draft = self._new_draft()
+        self._trainer.save_weights(draft)
+
+        def write() -> None:
+            self._wait()
+            self._write_checkpoint(draft, self._out, self._trainer.model.stored_config(), record)
+            self._remove_checkpoints()
+
+        self._ranks.on(0, write)
+
+    def _new_draft(self) -> Path:
+        draft = self._scratch / DRAFT
+        self._ranks.on(0, lambda: shutil.rmtree(draft) if draft.exists() else None)
+        return draft
+
+    def _replace_state(self, draft: Path) -> None:
+        self._wait()  # for the joiner reads the earlier state
+        earlier = numbered(self._scratch, STATE_PREFIX)
+        draft.rename(self._scratch / f"{STATE_PREFIX}{len(self._trainer.losses)}")
+        sync(self._scratch)
+        for state in earlier.values():
+            shutil.rmtree(state)
+        (self._scratch / WHOLE_STATE).unlink(missing_ok=True)
+
+    def _wait(self) -> None:
+        if self._joining:
+            self._joining.result()
+
+    def _write_checkpoint(self, state: Path, folder: Path, config: dict[str, Any], record: Record) -> None:
+        weights = self._trainer.weights_in(state)
+        with replacing(folder / WEIGHTS) as draft:
+            try:
+                os.link(weights / WEIGHTS, draft)
+            except OSError:  # several ranks wrote them, or the file system has no links
+                Pieces(weights).join(draft)
+        describe_decoder(self._trainer.model, folder, config)
+        write_json(record, folder / RECORD)
+
+    def _remove_checkpoints(self, but: int | None = None) -> None:
+        for step, folder in numbered(self._out, STEP_PREFIX).items():
+            if step != but and not self.is_kept(step):
+                shutil.rmtree(folder)

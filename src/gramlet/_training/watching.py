@@ -1,0 +1,73 @@
+"""What a run tells of itself: its model at the start, then each step, to a callback and to TensorBoard."""
+
+import importlib.util
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from gramlet._decoder.architecture import backbone_sizes, describe_backbone
+from gramlet._training.settings import Settings
+from gramlet._training.trainer import Trainer
+
+FLUSH_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class TrainingProgress:
+    stage: Literal["tokenizing", "training"]
+    done: int  # tokens or steps
+    total: int | None = None
+    loss: float | None = None
+    held_out_loss: float | None = None  # at the steps that measure it
+    tokens_per_second: float | None = None
+    seconds_left: float | None = None
+    memory: str | None = None  # tells a run from its control
+
+
+Report = Callable[[TrainingProgress], None]
+
+
+def introduction(trainer: Trainer, settings: Settings, corpus_tokens: int) -> str:
+    model, step_tokens = trainer.model, settings.step_sequences * settings.context
+    backbone, memory, tables = model.parameter_counts()
+    config, done = model.stored_config(), len(trainer.losses)
+    return "\n".join(
+        [
+            f"backbone  {describe_backbone(backbone_sizes(config))}; {backbone:,} parameters",
+            f"memory    {config['memory']}" + f"; {memory:,} parameters, {tables:,} in tables" * bool(memory),
+            f"text      {corpus_tokens:,} tokens, from a vocabulary of {config['vocab_size']:,}",
+            f"steps     {trainer.steps:,} of {step_tokens:,} tokens, in {settings.precision}; "
+            f"{trainer.steps * step_tokens / corpus_tokens:.3g} passes over the text"
+            + f"; resuming after step {done:,}"
+            * bool(done),
+        ]
+    )
+
+
+@contextmanager
+def tensorboard_log(folder: Path, trainer: Trainer) -> Iterator[Report]:
+    if importlib.util.find_spec("tensorboard") is None:
+        warnings.warn("the run keeps no log without tensorboard: install the models extra", stacklevel=1)
+        yield lambda _: None
+        return
+    from torch.utils.tensorboard import SummaryWriter
+
+    # The steps that were logged after the last save are taken again.
+    writer = SummaryWriter(str(folder), purge_step=len(trainer.losses) + 1, flush_secs=FLUSH_SECONDS)
+
+    def log(progress: TrainingProgress) -> None:
+        figures = {
+            "train/loss": progress.loss,
+            "train/learning_rate": trainer.learning_rate,
+            "train/tokens_per_second": progress.tokens_per_second,
+            "held_out/loss": progress.held_out_loss,
+        }
+        for tag, value in figures.items():
+            if value is not None:
+                writer.add_scalar(tag, value, progress.done)
+
+    with closing(writer):
+        yield log
