@@ -1,12 +1,19 @@
 """The commands, as a user types them."""
 
 import json
+import os
+import shlex
 
 import numpy as np
 import pytest
+import typer
+from safetensors.numpy import save_file
+from typer.testing import CliRunner
 
 import gramlet
-from gramlet._cli import display
+from gramlet._cli import COMMANDS, app, display
+from gramlet._compress.finished import FinishedError
+from gramlet._sources import sampling
 
 
 def test_a_table_from_plan_to_decompress(cli, tmp_path, rng):
@@ -62,9 +69,68 @@ def test_plan_tells_rows_that_break_the_premise(make, finding, tmp_path, rng):
 
 
 def test_a_wide_table_is_split_and_no_figure_is_broken(monkeypatch, capsys):
-    monkeypatch.setattr(display, "PIPE_COLUMNS", 40)
+    monkeypatch.setattr(display, "COLUMNS", 40)
     display.print_table(["table", "first", "second"], [["rows", "0.123 [0.111, 0.135]", "45.6 [40.1, 50.2]"]])
     lines = [
         " ".join(line.split()) for line in capsys.readouterr().out.splitlines() if line.startswith("rows")
     ]
     assert lines == ["rows 0.123 [0.111, 0.135]", "rows 45.6 [40.1, 50.2]"]
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_has_examples_that_parse(name):
+    shown = CliRunner().invoke(app, [name, "-h"]).output
+    examples = [shlex.split(line) for line in shown.partition("Example:")[2].strip().splitlines()]
+    assert examples and max(map(len, shown.splitlines())) <= 100
+    for program, command, *arguments in examples:
+        assert (program, command) == ("gramlet", name)
+        typer.main.get_command(app).commands[name].make_context(name, arguments)
+
+
+@pytest.fixture
+def layers(tmp_path, rng):
+    names = [f"{'a.long.path.' * 5}layers.{n}.{part}.weight" for n in (0, 1) for part in ("embed", "proj")]
+    save_file(
+        {name: rng.standard_normal((300, 32), np.float32) for name in names}, tmp_path / "m.safetensors"
+    )
+    return tmp_path / "m.safetensors", names
+
+
+def test_a_pattern_chooses_tensors_and_the_output_fits(layers, tmp_path):
+    source, names = layers
+    shown = CliRunner().invoke(
+        app, ["compress", str(source), str(tmp_path / "pack"), "--tensor", "*.embed.*"]
+    )
+    assert list(gramlet.open(tmp_path / "pack")) == [names[0], names[2]]
+    report, _, steps = shown.output.partition("Next:")
+    assert "zeros would give 1" in report and "gramlet.open" in steps
+    assert max(len(line) for line in report.splitlines() if str(tmp_path) not in line) <= 100
+    with pytest.raises(gramlet.GramletError, match=r"no matrix of .* matches \*head\*"):
+        gramlet.compress(source, tmp_path / "other", tensor="*head*")
+
+
+def test_a_finished_job_is_done_only_if_nothing_has_changed(tmp_path, rng, monkeypatch):
+    monkeypatch.setattr(sampling, "SAMPLE_VALUES", 2**12)
+    source, pack = tmp_path / "rows.npy", tmp_path / "pack"
+    np.save(source, rng.standard_normal((3000, 32), np.float32))
+    first, again = (CliRunner().invoke(app, ["compress", str(source), str(pack)]) for _ in range(2))
+    assert "Wrote" in first.output and "Done already" in again.output and again.exit_code == 0
+
+    def is_done(**options):
+        with pytest.raises(gramlet.GramletError, match="already holds a pack") as caught:
+            gramlet.compress(source, pack, **options)
+        return caught.type is FinishedError
+
+    assert is_done() and not any(is_done(**o) for o in ({"bits": 3}, {"ladder": 2}, {"effort": "best"}))
+    before = source.stat()
+    np.load(source, mmap_mode="r+")[1717, 5] = 9  # one value, and the file gets its old time back
+    os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert not is_done()
+
+
+def test_time_left_waits_for_steady_work_and_ignores_the_start(monkeypatch):
+    forecast, shown = display.Forecast(), []
+    for now, done in [(500, 1), (502, 11), (504, 21), (506, 31), (510, 51), (700, 1001)]:
+        monkeypatch.setattr(display.time, "monotonic", lambda now=now: now)
+        shown.append(forecast(done, 1001))
+    assert shown == ["", "", "", "", ", 3 min left", ""]

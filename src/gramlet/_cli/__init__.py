@@ -21,26 +21,47 @@ from gramlet._cli import (
     train,
     verify,
 )
+from gramlet._cli.display import COLUMNS
 
 app = typer.Typer(
-    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": COLUMNS},
+    epilog="New here? `gramlet demo` shows it all. `gramlet COMMAND -h` has an example of each command.",
 )
-COMMANDS: dict[str, Callable[..., None]] = {
-    "plan": plan.plan,
-    "compress": compress.compress,
-    "inspect": inspect.inspect,
-    "verify": verify.verify,
-    "decompress": decompress.decompress,
-    "attach": attach.attach,
-    "run": run.run,
-    "calibrate": calibrate.calibrate,
-    "train": train.train,
-    "eval": evaluate.evaluate,
-    "demo": demo.demo,
+# Each command, and the arguments of its examples.
+COMMANDS: dict[str, tuple[Callable[..., None], list[str]]] = {
+    "plan": (plan.plan, ["model.gguf", "MODEL --gpus 4 --gpu-memory 141GB --host-memory 512GiB"]),
+    "compress": (
+        compress.compress,
+        ["model.gguf pack", "HuggingFaceTB/SmolLM2-135M pack --tensor '*embed*' --text sample.txt"],
+    ),
+    "inspect": (inspect.inspect, ["pack"]),
+    "verify": (verify.verify, ["pack"]),
+    "decompress": (decompress.decompress, ["pack tables.safetensors", "attached plain --dtype BF16"]),
+    "attach": (attach.attach, ["MODEL pack attached"]),
+    "run": (run.run, ["llama-server -m attached/model.gguf", "--placement disk transformers serve attached"]),
+    "calibrate": (calibrate.calibrate, ["MODEL ladder --text sample.txt"]),
+    "train": (train.train, ["corpus/ --out model --memory xgram --held-out valid.txt --control plain"]),
+    "eval": (
+        evaluate.evaluate,
+        [
+            "MODEL --pack pack --text held_out.txt --report report.html",
+            "model --against plain --text valid.txt",
+        ],
+    ),
+    "demo": (demo.demo, ["--out demo"]),
 }
-for name, command in COMMANDS.items():
-    # The options after the program that `run` is given are that program's.
-    app.command(name, context_settings={"allow_interspersed_args": command is not run.run})(command)
+for name, (command, examples) in COMMANDS.items():
+    app.command(
+        name,
+        # click keeps the lines of a paragraph that starts with a backspace.
+        epilog="\b\nExample:" + "".join(f"\ngramlet {name} {example}" for example in examples),
+        # The options after the program that `run` is given are that program's.
+        context_settings={"allow_interspersed_args": command is not run.run},
+    )(command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,11 +1,7 @@
 """What `gramlet eval --against` prints."""
 
-import textwrap
-
-from gramlet._cli.display import print_table
+from gramlet._cli.display import print_paragraph, print_table
 from gramlet._evaluation.summary import Results, interval
-
-COLUMNS = 100
 
 
 def print_comparison(results: Results) -> None:
@@ -24,9 +20,9 @@ def print_comparison(results: Results) -> None:
         verdicts.append(
             f"On {facts['units']:,} facts, {_verdict(facts['difference'], names, 'the higher recall')}."
         )
-    print_table(["", *names, "paired difference [95%]"], rows, COLUMNS)
+    print_table(["", *names, "paired difference [95%]"], rows)
     scope = "The interval covers the choice of text. It does not cover the seed of training."
-    print("", *(textwrap.fill(line, COLUMNS) for line in (*verdicts, scope, *results["notes"])), sep="\n")
+    print_paragraph("\n".join(["", *verdicts, scope, *results["notes"]]))
 
 
 def _row(label: str, estimates: list[Results], difference: str, scale: float, style: str) -> list[str]:

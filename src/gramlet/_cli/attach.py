@@ -1,14 +1,15 @@
 """`gramlet attach`."""
 
-import shlex
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 import gramlet
-from gramlet._cli.display import meter
+from gramlet._cli.display import command_line, meter, print_next
 from gramlet._cli.options import FirstLevel, PackPath, Revision
+from gramlet._files import read_json
+from gramlet._sources.config import DECODER_TYPE, ENGRAM_ADAPTER, XGRAM_ADAPTER
 from gramlet._sources.gguf.splits import ATTACHED_MODEL
 
 
@@ -27,7 +28,11 @@ def attach(
         gramlet.attach(
             checkpoint, pack, out, level=level, revision=revision, trust_pack=trust_pack, progress=progress
         )
+    print(f"Attached {pack} in {out}.")
     if (model := out / ATTACHED_MODEL).exists():
-        print(f"Attached. Serve it with: gramlet run llama-server -m {shlex.quote(str(model))}")
-    else:
-        print(f"Attached. Load it with gramlet.load_model({str(out)!r})")
+        print_next(("serve it", command_line("run", "llama-server", "-m", model)))
+        return
+    steps = [("load it", f"gramlet.load_model({str(out)!r})")]
+    if read_json(out / "config.json").get("model_type") not in (DECODER_TYPE, ENGRAM_ADAPTER, XGRAM_ADAPTER):
+        steps.append(("serve it", command_line("run", "transformers", "serve", out)))
+    print_next(*steps)

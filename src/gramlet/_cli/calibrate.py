@@ -6,14 +6,15 @@ from typing import Annotated
 from typer import Argument, Option
 
 import gramlet
-from gramlet._cli.display import meter, print_table
+from gramlet._cli.display import meter, print_next, print_table
 from gramlet._cli.options import Context, Device, Dtype, MaxTokens, Model, Revision, TextField
 
 
 def calibrate(
     checkpoint: Model,
     text: Annotated[
-        list[Path], Option(help="A file or folder of text, like what will be served. Repeatable.")
+        list[Path],
+        Option(metavar="TEXT", help="A file or folder of text, like what will be served. Repeatable."),
     ],
     pack: Annotated[
         str | None, Argument(help="A ladder's folder. An attached checkpoint needs none.")
@@ -48,3 +49,5 @@ def calibrate(
     rows = ([policy, *(f"{cut:.4g}" for cut in cuts)] for policy, cuts in result["thresholds"].items())
     print_table(["policy", *(f"level {level}" for level in levels)], rows)
     print(f"Wrote {result['path']} from {result['tokens']:,} tokens.")
+    places = ", ".join(repr(place) for place in (checkpoint, pack) if place)
+    print_next(("load it", f"gramlet.load_model({places}, bits_read={bits_read:g})"))

@@ -1,12 +1,13 @@
 """`gramlet compress`."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 import gramlet
-from gramlet._cli.display import describe_kernels, meter
+from gramlet._cli.display import command_line, describe_kernels, meter, print_next, print_paragraph
 from gramlet._cli.inspect import inspect
 from gramlet._cli.options import (
     ExactRows,
@@ -19,7 +20,9 @@ from gramlet._cli.options import (
     TextField,
     Threads,
 )
+from gramlet._compress.finished import FinishedError
 from gramlet._kernels.cpu import thread_count
+from gramlet._sources.gguf.splits import is_gguf
 
 
 def compress(
@@ -43,27 +46,43 @@ def compress(
     overwrite: Overwrite = False,
 ) -> None:
     """Compress a checkpoint's n-gram tables into a pack. Run it again to resume."""
-    with meter(f"compressing ({gramlet.isa()})", resumes=True) as progress:
-        pack = gramlet.compress(
-            source,
-            out,
-            bits=bits,
-            ladder=ladder,
-            signs=signs,
-            effort=effort,
-            basis=basis,
-            for_model=for_model,
-            text=text,
-            text_field=text_field,
-            exact_rows=exact_rows,
-            tensor=tensor,
-            threads=threads,
-            revision=revision,
-            overwrite=overwrite,
-            progress=progress,
-        )
-    inspect(str(pack.path))
-    resumed = f", resuming after {progress.resumed_at:,} rows" if progress.resumed_at else ""
-    print(
-        f"Wrote {out} at {progress.rate:,.0f} rows/s with {describe_kernels(thread_count(threads))}{resumed}."
-    )
+    try:
+        with meter(f"compressing ({gramlet.isa()})", resumes=True) as progress:
+            gramlet.compress(
+                source,
+                out,
+                bits=bits,
+                ladder=ladder,
+                signs=signs,
+                effort=effort,
+                basis=basis,
+                for_model=for_model,
+                text=text,
+                text_field=text_field,
+                exact_rows=exact_rows,
+                tensor=tensor,
+                threads=threads,
+                revision=revision,
+                overwrite=overwrite,
+                progress=progress,
+            )
+    except FinishedError:
+        outcome = f"Done already: {out} holds this source with these settings. --overwrite writes it anew."
+    else:
+        resumed = f", resuming after {progress.resumed_at:,} rows" if progress.resumed_at else ""
+        kernels = describe_kernels(thread_count(threads))
+        outcome = f"Wrote {out} at {progress.rate:,.0f} rows/s with {kernels}{resumed}."
+    inspect(str(out.absolute()))
+    print_paragraph(outcome)
+    print_next(*_next_steps(source, out, bool(ladder)))
+
+
+def _next_steps(source: str, out: Path, is_ladder: bool) -> Iterator[tuple[str, str]]:
+    yield "read rows", f"gramlet.open({str(out)!r})"
+    if Path(source).suffix.lower() in (".npy", ".safetensors"):  # no model comes with it
+        return
+    if not is_gguf(source):
+        if is_ladder:
+            yield "calibrate", command_line("calibrate", source, out, "--text", "sample.txt")
+        yield "measure it", command_line("eval", source, "--pack", out, "--text", "held_out.txt")
+    yield "serve it", command_line("attach", source, out, "attached")

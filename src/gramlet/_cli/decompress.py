@@ -39,4 +39,4 @@ def decompress(
             overwrite=overwrite,
             progress=progress,
         )
-    print(f"Wrote {out}.")
+    print(f"Wrote {out}, which any loader of its format reads without gramlet.")

@@ -8,13 +8,14 @@ from typer import Option
 
 import gramlet
 from gramlet._arguments import require_extra
-from gramlet._cli.compress import compress
-from gramlet._cli.display import meter
+from gramlet._cli.display import command_line, meter, print_next
 from gramlet._cli.evaluate import print_verdict
+from gramlet._cli.inspect import inspect
 from gramlet._files import write_text
 from gramlet._training.train import step_reporter
 
 MODEL, TENSOR = "HuggingFaceTB/SmolLM2-135M", "model.embed_tokens.weight"
+PACK = "smollm2-pack"
 PEERS = ("codebook", "Q4_0")  # a strong code of the pack's size, and the usual choice
 SCORED_TOKENS, CONTEXT = 1024, 128  # seconds for each variant, and windows enough for an interval
 CITIES, ROWS_PER_HEAD = 5000, 3000  # full enough for compression to cost something
@@ -26,14 +27,19 @@ def demo(
     """Compress a real table from the Hub and measure the cost; then the same for a model that it trains."""
     _real_table(out)
     _trained_model(out)
+    print_next(("serve it", command_line("attach", MODEL, out / PACK, "attached")))
 
 
 def _real_table(out: Path) -> None:
-    pack, report = out / "smollm2-pack", out / "smollm2-report.html"
+    pack, report = out / PACK, out / "smollm2-report.html"
     require_extra("matplotlib")
     fitting, scoring = write_reference_text(out)
     print(f"Compressing {TENSOR} of {MODEL}. It is also the output head, so it is coded for the model.\n")
-    compress(MODEL, pack, tensor=[TENSOR], text=[fitting], exact_rows=256, overwrite=True)
+    with meter("compressing", resumes=True) as progress:
+        gramlet.compress(
+            MODEL, pack, tensor=TENSOR, text=fitting, exact_rows=256, overwrite=True, progress=progress
+        )
+    inspect(str(pack))
 
     print(
         f"\nMeasuring what that costs the model, on {SCORED_TOKENS:,} tokens of Python's language reference."

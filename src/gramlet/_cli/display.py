@@ -1,5 +1,7 @@
 """Tables and progress for a terminal, or for a log."""
 
+import shlex
+import textwrap
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +18,8 @@ from gramlet._kernels.cpu import isa
 from gramlet._sources.rounding import COARSE, rounding_error
 
 LOG_SECONDS = 30  # between progress lines when the output is not a terminal
-PIPE_COLUMNS = 200
+FORECAST_SECONDS, FORECAST_REPORTS = 10, 3  # of steady work, before a time left is shown
+COLUMNS = 100
 COLUMN_GAP = 3
 
 
@@ -24,14 +27,14 @@ def console(stderr: bool = False) -> Console:
     """Prints text as it is: names from a user's files are never markup."""
     plain = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not plain.is_terminal:
-        plain.width = PIPE_COLUMNS
+        plain.width = COLUMNS
     return plain
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], columns: int | None = None) -> None:
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """Columns that do not fit the terminal go on in a further table, beside the first column again."""
     screen, (names, *others) = console(), zip(headings, *rows, strict=True)
-    screen.width = min(screen.width, columns or screen.width)
+    screen.width = min(screen.width, COLUMNS)
     panels = [[names]]
     for column in others:
         width = sum(max(map(cell_len, cells)) + COLUMN_GAP for cells in (*panels[-1], column)) - COLUMN_GAP
@@ -49,10 +52,42 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], columns:
         screen.print(table)
 
 
+def print_paragraph(text: str) -> None:
+    for line in text.split("\n"):
+        print(textwrap.fill(line, COLUMNS, break_long_words=False, break_on_hyphens=False))
+
+
+def print_next(*steps: tuple[str, str]) -> None:
+    """Each step is a purpose, and what to type for it."""
+    print("\nNext:", *(f"  {purpose:<12}{line}" for purpose, line in steps), sep="\n")
+
+
+def command_line(*words: object) -> str:
+    return shlex.join(["gramlet", *map(str, words)])
+
+
 def format_duration(seconds: float) -> str:
     if seconds >= 5400:
         return f"{seconds / 3600:.1f} h"
     return f"{seconds / 60:.0f} min" if seconds >= 90 else f"{seconds:.1f} s"
+
+
+class Forecast:
+    """The time left, once it means something. The first work also pays for setting up, so it is not timed."""
+
+    def __init__(self) -> None:
+        self._first: tuple[float, int] | None = None  # time, and work done
+        self._reports = 0
+
+    def __call__(self, done: int, total: int) -> str:
+        now = time.monotonic()
+        if not self._first or done < self._first[1]:  # or another job has begun
+            self._first, self._reports = (now, done), 0
+        seconds, work = now - self._first[0], done - self._first[1]
+        self._reports += work > 0
+        if seconds < FORECAST_SECONDS or self._reports < FORECAST_REPORTS or done == total:
+            return ""
+        return f", {format_duration((total - done) * seconds / work)} left"
 
 
 class Meter:
@@ -64,6 +99,7 @@ class Meter:
         self._started = self._logged = time.monotonic()
         self.resumed_at: int | None = None if resumes else 0
         self.rate = 0.0  # per second
+        self._forecast = Forecast()
 
     def __call__(self, done: int, total: int) -> None:
         now = time.monotonic()
@@ -72,11 +108,12 @@ class Meter:
         status = f"{done:,} of {total:,} {self._unit}"
         if done > self.resumed_at:
             self.rate = (done - self.resumed_at) / (now - self._started)
-            status += f", {self.rate:,.0f}/s, {format_duration((total - done) / self.rate)} left"
+            if left := self._forecast(done, total):
+                status += f", {self.rate:,.0f}/s{left}"
         self._bar.update(self._task, completed=done, total=total, status=status)
         if self._bar.disable and now - self._logged >= LOG_SECONDS:
             self._logged = now
-            self._bar.console.print(f"{self._label}: {status}")
+            self._bar.console.out(f"{self._label}: {status}")
 
 
 @contextmanager
@@ -95,10 +132,11 @@ def describe_kernels(threads: int) -> str:
     return f"{isa()} kernels on {threads} thread{'s' * (threads > 1)}"
 
 
-def print_source_error(tables: list[dict[str, Any]]) -> None:
+def explain_error(tables: list[dict[str, Any]]) -> None:
+    print("Error is the squared error over the squared values: 0 is exact, and zeros would give 1.")
     for dtype in sorted({table["source_dtype"] for table in tables}):
         if (error := rounding_error(dtype)) >= COARSE:
-            print(
+            print_paragraph(
                 f"Errors are against the source. Its own rounding to {dtype} adds about "
                 f"{np.format_float_positional(error)}, which a pack of the original checkpoint avoids."
             )

@@ -1,6 +1,5 @@
 """`gramlet eval`."""
 
-import textwrap
 from pathlib import Path
 from typing import Annotated
 
@@ -8,20 +7,20 @@ from typer import Option
 
 import gramlet
 from gramlet._cli.against import print_comparison
-from gramlet._cli.display import meter, print_table
+from gramlet._cli.display import command_line, meter, print_next, print_paragraph, print_table
 from gramlet._cli.options import Context, Device, Dtype, MaxTokens, Model, Revision, TextField
 from gramlet._evaluation.limit import LimitError
 from gramlet._evaluation.summary import Grid, Results, diagnostic_grids, grids, measured_workloads
 from gramlet._evaluation.text_plot import text_plot
 from gramlet._evaluation.verdict import findings, limit_line, overview
 
-COLUMNS = 100
-
 
 def evaluate(
     checkpoint: Model,
-    pack: Annotated[list[str] | None, Option(help="A pack to measure. Repeatable.")] = None,
-    text: Annotated[list[Path] | None, Option(help="A file or folder of text. Repeatable.")] = None,
+    pack: Annotated[list[str] | None, Option(metavar="PACK", help="A pack to measure. Repeatable.")] = None,
+    text: Annotated[
+        list[Path] | None, Option(metavar="TEXT", help="A file or folder of text. Repeatable.")
+    ] = None,
     facts: Annotated[Path | None, Option(help="TSV, CSV, JSON or parquet with PopQA's columns.")] = None,
     against: Annotated[
         str | None, Option(metavar="MODEL", help="Compare with this model, in place of packs.")
@@ -31,13 +30,18 @@ def evaluate(
     baseline: Annotated[
         list[str] | None,
         Option(
+            metavar="NAME",
             help="zeroed, min-max, best-step, codebook, low-rank, a ggml type such as Q8_0, or none. "
-            "Repeatable.  [default: the first five, Q4_0, and the ggml type next in size to each pack]"
+            "Repeatable.  [default: the first five, Q4_0, and the ggml type next in size to each pack]",
         ),
     ] = None,
     max_kl: Annotated[float | None, Option(help="Exit non-zero if a pack's mean KL is past this.")] = None,
-    bits_read: Annotated[list[float] | None, Option(help="A budget to try ladders at. Repeatable.")] = None,
-    policy: Annotated[list[str] | None, Option(help="damage, gate, frequency or random. Repeatable.")] = None,
+    bits_read: Annotated[
+        list[float] | None, Option(metavar="BITS", help="A budget to try ladders at. Repeatable.")
+    ] = None,
+    policy: Annotated[
+        list[str] | None, Option(metavar="NAME", help="damage, gate, frequency or random. Repeatable.")
+    ] = None,
     recompute_gate: Annotated[bool, Option(help="Refine the gates of refined tokens too.")] = True,
     prompt: Annotated[str | None, Option(help="A template for facts, with {question} in it.")] = None,
     text_field: TextField = None,
@@ -76,6 +80,8 @@ def evaluate(
         print_results(error.results)
         raise
     (print_results if against is None else print_comparison)(results)
+    if pack:
+        print_next(("serve it", command_line("attach", checkpoint, pack[0], "attached")))
 
 
 def print_results(results: Results) -> None:
@@ -96,9 +102,9 @@ def print_verdict(results: Results) -> None:
     if plot := "\n".join(text_plot(results)):
         print(f"\n{plot}")
     for text in filter(None, (*results["notes"], limit_line(results))):
-        print(f"\n{textwrap.fill(text, COLUMNS, break_long_words=False, break_on_hyphens=False)}")
+        print_paragraph(f"\n{text}")
 
 
 def _print_grid(grid: Grid) -> None:
     print(f"\n{grid.title}" if grid.title else "")
-    print_table(grid.headings, grid.rows, COLUMNS)
+    print_table(grid.headings, grid.rows)

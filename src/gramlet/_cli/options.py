@@ -10,7 +10,10 @@ Source = Annotated[
     Argument(help="A checkpoint folder, a .safetensors, .npy or .gguf file, a Hub id, or HUB_ID/FILE.gguf."),
 ]
 PackPath = Annotated[str, Argument(help="A pack's folder, or its Hub id.")]
-Tensors = Annotated[list[str] | None, Option(help="Take this matrix, not the recognised tables. Repeatable.")]
+Tensors = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="A matrix to take, or a pattern like '*embed*'. Repeatable."),
+]
 Threads = Annotated[int | None, Option(help="By default, one for each core.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit, for a Hub id.")]
 Overwrite = Annotated[
@@ -28,6 +31,6 @@ Device = Annotated[str | None, Option(help="A device, or transformers' device_ma
 
 ForModel = Annotated[bool, Option("--for-model", help="Code an n-gram table for the weights that read it.")]
 FittingText = Annotated[
-    list[Path] | None, Option(help="Code a table for how its model reads it on this text. Repeatable.")
+    list[Path] | None, Option(metavar="TEXT", help="Code a table for its model, on this text. Repeatable.")
 ]
 ExactRows = Annotated[int | None, Option(help="Keep this many of the text's commonest tokens' rows whole.")]

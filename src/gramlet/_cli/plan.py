@@ -9,9 +9,10 @@ from typer import Option
 import gramlet
 from gramlet._cli.display import (
     describe_kernels,
+    explain_error,
     format_duration,
     meter,
-    print_source_error,
+    print_paragraph,
     print_table,
     shape_cells,
 )
@@ -84,9 +85,11 @@ def plan(
             for t in report["tables"]
         ),
     )
-    print(f"\nEncoding time is for {describe_kernels(report['threads'])}, and leaves out reading the source.")
+    print_paragraph(
+        f"\nEncoding time is for {describe_kernels(report['threads'])}, and leaves out reading the source."
+    )
     _print_formats(report)
-    print_source_error(report["tables"])
+    explain_error(report["tables"])
     _print_ggml_types(report)
     _print_premises(report["tables"])
     for advice in report["advice"]:
@@ -115,6 +118,8 @@ def _print_formats(report: dict[str, Any]) -> None:
         title: cells for title, cell in columns.items() if any(cells := list(map(cell, report["formats"])))
     }
     print_table(list(shown), zip(*shown.values(), strict=True))
+    if "reader's error" in shown:
+        print("The reader's error weights each direction as the model reads it.")
 
 
 def _print_ggml_types(report: dict[str, Any]) -> None:
@@ -122,7 +127,7 @@ def _print_ggml_types(report: dict[str, Any]) -> None:
     if not report["ggml_types"]:
         print(f"\nNone of ggml's types under 8 bits fits rows of {widths}.")
         return
-    print(
+    print_paragraph(
         f"\nggml's types that fit rows of {widths}. An error with ~ is that of Gaussian rows, not of these."
     )
     packs = [row for row in report["formats"] if row["codec"] == "cp" and row["effort"] == "default"]
@@ -160,12 +165,12 @@ def _print_premises(tables: list[dict[str, Any]]) -> None:
     for name, premise in premises.items():
         findings = premise["findings"] if premise else ["too few non-zero rows in the sample to tell"]
         for finding in findings or ["the assumption holds"]:
-            print(f"{name}: {finding}")
+            print_paragraph(f"{name}: {finding}")
 
 
 def _print_fit(fit: dict[str, Any]) -> None:
     machine, options = fit["machine"], fit["options"]
-    print(
+    print_paragraph(
         f"\nOn {machine['gpus']} x {format_bytes(machine['gpu_bytes'])} of GPU and "
         f"{format_bytes(machine['host_bytes'])} of host memory, beside a backbone of "
         f"{format_bytes(fit['backbone_bytes'])}. Weights may take {GPU_SHARE:.0%} of a GPU, and "
@@ -187,7 +192,7 @@ def _print_fit(fit: dict[str, Any]) -> None:
         ),
     )
     if fit["note"]:
-        print(fit["note"])
+        print_paragraph(fit["note"])
     if not (suggested := [option for option in options if option["suggested"]]):
         print("No pack fits this machine.")
     for option in suggested:

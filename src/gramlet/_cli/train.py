@@ -1,7 +1,6 @@
 """`gramlet train`: its arguments and its progress bar."""
 
 import os
-import shlex
 import tomllib
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +11,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from typer import Argument, Option
 
 from gramlet._arguments import require_extra
-from gramlet._cli.display import console, format_duration
+from gramlet._cli.display import Forecast, command_line, console, print_next
 from gramlet._cli.options import TextField
 from gramlet._errors import GramletError
 
@@ -89,16 +88,17 @@ def train(
     errors.quiet = distributed and os.environ["RANK"] != "0"
     columns = BarColumn(20), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
-        task = bar.add_task("preparing", total=None)
+        task, forecast = bar.add_task("preparing", total=None), Forecast()
 
         def show(progress: "TrainingProgress") -> None:
-            bar.update(task, description=_status(progress), completed=progress.done, total=progress.total)
+            status = _status(progress) + (forecast(progress.done, progress.total) if progress.total else "")
+            bar.update(task, description=status, completed=progress.done, total=progress.total)
             # A log file shows no bar, so it gets a line now and then.
             is_due = (
                 bar.disable and progress.total and progress.done % max(1, progress.total // LOG_LINES) == 0
             )
             if is_due or progress.held_out_loss is not None:
-                errors.out(_status(progress))
+                errors.out(status)
 
         result = run.train(
             texts,
@@ -121,13 +121,15 @@ def train(
     if errors.quiet:
         return
     typer.echo(_outcome(out, result))
+    next_steps = [("shrink it", command_line("compress", out, "pack"))] * (memory != "none")
     if result.control and control:
         typer.echo(_outcome(control, result.control))
         words: list[object] = [out, "--against", control]
         for text in held_out or [Path("HELD_OUT")]:
             words += ["--text", text]
         words += ["--text-field", text_field] if text_field else []
-        typer.echo(f"To compare them: gramlet eval {shlex.join(map(str, words))}")
+        next_steps.insert(0, ("compare", command_line("eval", *words)))
+    print_next(*next_steps, ("load it", f"gramlet.load_model({str(out)!r})"))
 
 
 def _parsed(assignment: str) -> dict[str, Any]:
@@ -145,7 +147,7 @@ def _status(progress: "TrainingProgress") -> str:
     held_out = "" if progress.held_out_loss is None else f", held-out loss {progress.held_out_loss:.3f}"
     return (
         f"step {progress.done:,} of {progress.total:,}: loss {progress.loss:.3f}{held_out}, "
-        f"{progress.tokens_per_second:,.0f} tokens/s, {format_duration(progress.seconds_left or 0)} left"
+        f"{progress.tokens_per_second:,.0f} tokens/s"
     )
 
 

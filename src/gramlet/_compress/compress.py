@@ -16,6 +16,7 @@ from gramlet._codecs.program import GAIN_BYTES, MAX_WIDTH, MIN_WIDTH
 from gramlet._compress.blocks import encode_tables
 from gramlet._compress.choice import Choice, Chooser, exact_rows_of
 from gramlet._compress.drafts import Draft, draft_table, dump_fit, read_fit
+from gramlet._compress.finished import check_unfinished
 from gramlet._errors import GramletError
 from gramlet._families.discovery import find_tables
 from gramlet._kernels import cpu
@@ -70,7 +71,7 @@ def compress(
         for_model: fit the basis to the weights that read an n-gram table.
         text, text_field: fit it to how the model reads the table on this text, given as to `train`.
         exact_rows: keep the rows of this many of the text's commonest tokens whole.
-        tensor: the matrices to compress, in place of the tables that are recognised. Of one in memory,
+        tensor: names or patterns of matrices, in place of the tables that are recognised. Of one in memory,
             the name to give it; by default, "weight".
         threads: for encoding; by default, one for each core.
         revision: a branch, tag or commit, for a Hub id.
@@ -90,6 +91,9 @@ def compress(
     def attempt() -> Pack:
         checkpoint = open_source(source, tensor, revision)
         matrices = source_tables(checkpoint, tensor)
+        if not overwrite:
+            drafts = _new_drafts(checkpoint, matrices, wanted, request, encoders)
+            check_unfinished(folder, checkpoint.store, matrices, effort, drafts)
         writer.check_destination(folder, sum(record_bytes(matrix, wanted) for matrix in matrices), overwrite)
         for matrix in matrices:
             if is_tied(checkpoint, matrix) and not request.text:
@@ -120,7 +124,7 @@ def _write_pack(
     begun = writer.unfinished_tables(folder, settings, versions)
     drafts = list(_recalled_drafts(folder, matrices, wanted)) if len(begun) == len(matrices) else []
     if [draft.entry.id for draft in drafts] != begun or not drafts:
-        drafts = list(_new_drafts(matrices, wanted, request.readers(checkpoint, matrices), threads))
+        drafts = list(_new_drafts(checkpoint, matrices, wanted, request, threads))
     fits = {
         writer.side_name(n, "fit"): dump_fit(d)
         for n, d in enumerate(drafts)
@@ -176,8 +180,9 @@ def _versions(checkpoint: Checkpoint, matrices: list[Matrix], request: ReaderReq
 
 
 def _new_drafts(
-    matrices: list[Matrix], wanted: Format, readers: list[Reader], threads: int
+    checkpoint: Checkpoint, matrices: list[Matrix], wanted: Format, request: ReaderRequest, threads: int
 ) -> Iterator[Draft]:
+    readers = request.readers(checkpoint, matrices)
     for index, (matrix, reader) in enumerate(zip(matrices, readers, strict=True)):
         sample = take_sample(matrix)
         yield draft_table(

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 
 from gramlet._errors import GramletError
 from gramlet._families import deepseek, gemma, hunyuan, longcat, qwen, xgram
@@ -17,9 +18,10 @@ COMPANIONS = ("scale", "scales", "scale_inv", *EXTRAS)  # endings of tensors tha
 
 
 def find_tables(checkpoint: Checkpoint, names: Sequence[str] = ()) -> list[Matrix]:
-    """The named matrices; without names, a known family's tables or the checkpoint's only matrix."""
+    """By name or pattern; without any, a known family's tables or the checkpoint's only matrix."""
     if names:
-        return [_named(checkpoint, name) for name in dict.fromkeys(map(matrix_name, names))]
+        spelled_out = (name for given in names for name in _matches(checkpoint, given))
+        return [_named(checkpoint, name) for name in dict.fromkeys(map(matrix_name, spelled_out))]
     if tables := family_tables(checkpoint):
         return tables
     for family in () if checkpoint.gguf else FAMILIES:
@@ -46,6 +48,21 @@ def readers_of(checkpoint: Checkpoint, table: Matrix) -> list[str]:
     families = GGUF_FAMILIES if checkpoint.gguf else FAMILIES
     readers = next((family.readers for family in families if family.name == table.family), None)
     return readers(checkpoint, table.name) if readers else []
+
+
+def _matches(checkpoint: Checkpoint, pattern: str) -> list[str]:
+    """As a shell would expand it. A family's table counts as one matrix, whatever its shards."""
+    if pattern in checkpoint.names or not set(pattern) & set("*?["):
+        return [pattern]
+    if checkpoint.gguf:
+        tables = [name for in_gguf in GGUF_FAMILIES for name in in_gguf.describe(checkpoint)]
+    else:
+        tables = [name for family in FAMILIES for name in family.names(checkpoint)]
+    modules, matrices = tuple(name.removesuffix("weight") for name in tables), _matrices(checkpoint)
+    others = sorted(matrix_name(tensor.name) for tensor in matrices if not tensor.name.startswith(modules))
+    if found := [name for name in (*tables, *others) if fnmatchcase(name, pattern)]:
+        return found
+    raise UnreadableError(f"no matrix of {checkpoint} matches {pattern}; {_candidates(matrices)}")
 
 
 def _named(checkpoint: Checkpoint, name: str) -> Matrix:
