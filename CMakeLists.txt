@@ -5,7 +5,7 @@ if(NOT UNIX)
   message(FATAL_ERROR "gramlet needs a POSIX system with GCC or Clang. On Windows, use WSL.")
 endif()
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
@@ -20,7 +20,7 @@ target_link_libraries(core PUBLIC Threads::Threads)
 # A fused multiply-add would round differently on the CPUs that have one.
 target_compile_options(core PUBLIC -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra)
 
-nanobind_add_module(_native NOMINSIZE NB_DOMAIN gramlet csrc/bindings.cpp)
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_DOMAIN gramlet csrc/bindings.cpp)
 target_link_libraries(_native PRIVATE core)
 
 # The plug-in for llama.cpp. It links neither Python nor ggml.
