@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*)
 
-.PHONY: demo test test-quick lint bench study test-engines test-vllm test-sglang test-llama bench-llama
+.PHONY: demo test test-quick test-examples test-lowest lint docs plots dist bench study test-engines test-vllm test-sglang test-llama bench-llama
 
 demo: .venv/installed
 	$(BIN)/gramlet demo
@@ -10,12 +10,33 @@ demo: .venv/installed
 # A process for each core, so none needs threads of its own.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --dist worksteal
 CORE := $(addprefix tests/,codecs kernels pack sources families compress plan text memory cli test_files.py test_layout.py)
+LOWEST := $(CORE) $(addprefix tests/,attach decoder training adapters gaterq evaluation)
 
 test: lint
 	$(PYTEST)
 
 test-quick: .venv/installed
 	$(PYTEST) $(CORE) -m "not slow" -k "not test_gpu"
+
+test-examples: .venv/installed
+	$(PYTEST) -rs -m hub tests/docs
+
+# Each `>=` of pyproject.toml as `==`. torch stays, since its oldest release brings gigabytes of CUDA.
+test-lowest:
+	test -d .venv-lowest || $(PYTHON) -m venv .venv-lowest
+	sed -n '/^dependencies/,/^gpu/s/^  "\(.*\)>=\([0-9.]*\)".*/\1==\2/p' pyproject.toml | grep -v torch > .venv-lowest/pins.txt
+	.venv-lowest/bin/pip install --quiet --no-compile --constraint .venv-lowest/pins.txt torch==2.13.0 ".[models]" peft pytest pytest-xdist
+	$(subst $(BIN),.venv-lowest/bin,$(PYTEST)) $(LOWEST) -m "not slow and not hub" -k "not test_gpu"
+
+docs: .venv/installed
+	$(BIN)/python tools/write_reference.py
+	$(BIN)/mkdocs build --quiet
+
+plots: .venv/installed
+	$(BIN)/python -m benchmarks.plots
+
+dist: .venv/installed
+	$(BIN)/python -m build
 
 lint: .venv/installed
 	$(BIN)/ruff check

@@ -1,4 +1,4 @@
-// Rows that are coded in other coordinates, at uneven rates. docs/format.md specifies the record.
+// Rows that are coded in other coordinates, at uneven rates. See docs/reference/format.md.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// A trellis program applied to rows of one width. docs/format.md specifies the record.
+// A trellis program applied to rows of one width. docs/reference/format.md specifies the record.
 #pragma once
 
 #include <array>

@@ -16,6 +16,7 @@ from tiny_adapters import CONFIG, ENGRAM, MEMORIES, base_model, tokens, with_mem
 import gramlet
 from gramlet._adapters.layouts import LAYOUTS
 from gramlet._adapters.memories import adapter_of
+from gramlet._decoder.pretrained import CACHE
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +45,9 @@ def test_every_architecture_starts_unchanged_and_decodes_with_a_cache(kind, conf
     model = with_memory(base_model(kind), config)
     whole, cache = model(ids).logits, transformers.DynamicCache(config=model.config)
     assert not torch.allclose(whole, before, atol=0.01)
-    assert_same(torch.cat([model(part, cache=cache).logits for part in ids.split([5, 1, 1, 5], 1)], 1), whole)
+    assert_same(
+        torch.cat([model(part, **{CACHE: cache}).logits for part in ids.split([5, 1, 1, 5], 1)], 1), whole
+    )
 
 
 @pytest.mark.parametrize("site", "hqkvo")
@@ -102,28 +105,30 @@ def test_a_disabled_memory_leaves_the_base_model_and_shares_no_cache_with_it(mod
         assert torch.equal(without.logits, stock(ids).logits)
         assert torch.equal(model.generate(ids, max_new_tokens=4), stock.generate(ids, max_new_tokens=4))
         with pytest.raises(gramlet.GramletError, match="which is now disabled"):
-            model(ids, cache=before.cache)
-        before.cache.crop(-6)
-        model(ids, cache=before.cache)
+            model(ids, **{CACHE: before[CACHE]})
+        before[CACHE].crop(-6)
+        model(ids, **{CACHE: before[CACHE]})
     assert torch.equal(model(ids).logits, before.logits)
-    for cache in (without.cache, before.cache):
+    for cache in (without[CACHE], before[CACHE]):
         with pytest.raises(gramlet.GramletError, match="filled without the memory"):
-            model(ids, cache=cache)
+            model(ids, **{CACHE: cache})
 
 
 def test_a_cache_that_the_model_made_can_be_copied_cropped_and_regrouped(model):
     past, new = tokens(3, 9), tokens(4, 3, seed=1)
-    original = model(past, use_cache=True).cache
+    original = model(past, use_cache=True)[CACHE]
     cache = pickle.loads(pickle.dumps(copy.deepcopy(original)))
-    model(tokens(3, 2, seed=2), cache=cache)
+    model(tokens(3, 2, seed=2), **{CACHE: cache})
     cache.crop(-3)
     cache.batch_repeat_interleave(2)
     cache.batch_select_indices(torch.tensor([5, 0, 2, 3]))
     cache.reorder_cache(torch.tensor([1, 0, 0, 3]))
     assert_same(
-        model(new, cache=cache).logits, model(torch.cat([past[[0, 2, 2, 1], :8], new], 1)).logits[:, 8:]
+        model(new, **{CACHE: cache}).logits, model(torch.cat([past[[0, 2, 2, 1], :8], new], 1)).logits[:, 8:]
     )
-    assert_same(model(new[:3], cache=original).logits, model(torch.cat([past, new[:3]], 1)).logits[:, 9:])
+    assert_same(
+        model(new[:3], **{CACHE: original}).logits, model(torch.cat([past, new[:3]], 1)).logits[:, 9:]
+    )
 
 
 def test_packed_sequences_do_not_see_each_other(model):
@@ -173,9 +178,9 @@ def test_threads_and_copies_keep_their_passes_apart(model):
 def test_what_would_run_on_wrong_rows_is_refused(model):
     ids, stock = tokens(1, 4), base_model(model.config.model_type)
     with pytest.raises(gramlet.GramletError, match="filled without the memory"):
-        model(ids, cache=stock(ids, use_cache=True).cache)
+        model(ids, **{CACHE: stock(ids, use_cache=True)[CACHE]})
     with pytest.raises(gramlet.GramletError, match="without continuous batching"):
-        model(ids, cache=object())  # a paged cache is no transformers.Cache either
+        model(ids, **{CACHE: object()})  # a paged cache is no transformers.Cache either
     with pytest.raises(gramlet.GramletError, match="needs input_ids"):
         model(inputs_embeds=torch.zeros(1, 4, 32))
     with pytest.raises(gramlet.GramletError, match="prepared mask"):

@@ -91,7 +91,8 @@ def test_gradient_checkpointing_gives_the_same_gradients(reentrant, config):
         return {name: weight.grad.to_dense() for name, weight in adapter_of(model).named_parameters()}
 
     checkpointed = with_memory(base_model(), config)
-    checkpointed.activation_checkpointing_enable({"use_reentrant": reentrant})
+    enable = getattr(checkpointed, "activation_checkpointing_enable", None)  # its name in later releases
+    (enable or checkpointed.gradient_checkpointing_enable)({"use_reentrant": reentrant})
     expected = gradients(with_memory(base_model(), config))
     assert all(gradient.any() for gradient in expected.values())
     torch.testing.assert_close(gradients(checkpointed), expected)

@@ -40,7 +40,7 @@ def decoded(coding, records, dtype=np.float32, level=None):
 
 
 def test_a_record_decodes_as_worked_out_by_hand(isa):
-    """The record of docs/format.md twice, the second time with the weight 0x90, which is a half."""
+    """The record of docs/reference/format.md twice, the second time with the weight 0x90, which is a half."""
     ring = Ring(0, 0, 8, Program(2, 6, 1024, 0, tuple(range(-63, 64, 2))), Search(30, 0))
     entries = np.triu(np.ones((8, 8), np.int8))[None, None]  # column j sums the first j + 1 coordinates
     basis = Basis(Allocation(5, (ring, ring), (0, 8)), (0,), entries, np.full((1, 1, 1, 8), 2, np.float32))

@@ -31,7 +31,7 @@ def pack(tmp_path, rng, small_parts):
 
 
 def read_as_specified(folder, row):
-    """A second reader, written from docs/format.md with big integers."""
+    """A second reader, written from docs/reference/format.md with big integers."""
     (table,) = json.loads((folder / "manifest.json").read_text())["tables"]
     program, width, part = table["program"], table["width"], table["tiers"][0][row // table["part_rows"]]
     records = load_file(folder / part["file"])["records"]

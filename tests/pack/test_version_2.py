@@ -76,7 +76,7 @@ def total_as_specified(records, allocation, entries, scales):
 
 
 def read_as_specified(folder, row, level):
-    """A second reader, written from docs/format.md."""
+    """A second reader, written from docs/reference/format.md."""
     (table,) = json.loads((folder / "manifest.json").read_text())["tables"]
     if table["exact"] and row in (
         ids := (exact := load_file(folder / table["exact"]["file"]))["ids"].tolist()

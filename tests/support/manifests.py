@@ -5,7 +5,7 @@ import zlib
 
 
 def edit_manifest(folder, change):
-    """Applies `change` and signs the result, as docs/format.md describes."""
+    """Applies `change` and signs the result, as docs/reference/format.md describes."""
     body = json.loads((folder / "manifest.json").read_text())
     del body["crc32"]
     change(body)

@@ -85,7 +85,8 @@ class _Host:
     def __init__(self, hub, name):
         self.hub, self.name, self.port = hub, name, 0
         self._bind()
-        self.url = f"http://127.0.0.1:{self.port}"
+        # Two names, as some releases of the Hub's client take another port for the same host.
+        self.url = f"http://{'localhost' if name == 'storage' else '127.0.0.1'}:{self.port}"
 
     def _bind(self):
         self.listener = socket.socket()

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -58,7 +59,7 @@ KINDS = {
 def save_model(folder, kind, seed=0, shard_size="1GB", **settings):
     """Every weight is random: Qwen's convolution and norms start at zero, and would hide their paths."""
     name, defaults, _ = KINDS[kind]
-    stock = getattr(transformers, name)
+    stock = getattr(transformers, name, None) or pytest.skip(f"this transformers has no {name}")
     model = stock(stock.config_class(**json.loads(json.dumps(defaults | settings))))
     generator = torch.Generator().manual_seed(seed)
     for parameter in model.parameters():

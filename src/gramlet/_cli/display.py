@@ -20,7 +20,7 @@ from gramlet._sources.rounding import COARSE, rounding_error
 LOG_SECONDS = 30  # between progress lines when the output is not a terminal
 FORECAST_SECONDS, FORECAST_REPORTS = 10, 3  # of steady work, before a time left is shown
 COLUMNS = 100
-COLUMN_GAP = 3
+COLUMN_GAP, STEP_INDENT = 3, 14
 
 
 def console(stderr: bool = False) -> Console:
@@ -59,11 +59,18 @@ def print_paragraph(text: str) -> None:
 
 def print_next(*steps: tuple[str, str]) -> None:
     """Each step is a purpose, and what to type for it."""
-    print("\nNext:", *(f"  {purpose:<12}{line}" for purpose, line in steps), sep="\n")
+    print("\nNext:", *(f"  {purpose}".ljust(STEP_INDENT) + line for purpose, line in steps), sep="\n")
 
 
 def command_line(*words: object) -> str:
-    return shlex.join(["gramlet", *map(str, words)])
+    """For `print_next`. A long one goes on in further lines, as a shell reads them."""
+    lines = ["gramlet"]
+    for word in (shlex.quote(str(word)) for word in words):
+        if STEP_INDENT + len(f"{lines[-1]} {word} \\") > COLUMNS:
+            lines.append(word)
+        else:
+            lines[-1] += f" {word}"
+    return f" \\\n{'':{STEP_INDENT}}".join(lines)
 
 
 def format_duration(seconds: float) -> str:

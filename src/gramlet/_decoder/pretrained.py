@@ -1,7 +1,8 @@
 """A trained decoder as a transformers model, for `generate`, pipelines and lm-evaluation-harness."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from gramlet._sources.config import Config
 
 DEFAULT_NEW_TOKENS = 20
 LENGTHS = ("max_length", "max_new_tokens")
+CACHE_NAMES = ("cache", "past_key_values")  # of transformers now, and earlier
+CACHE = next(f.name for f in fields(modeling_outputs.CausalLMOutputWithPast) if f.name in CACHE_NAMES)
 
 
 class DecoderCache(Cache):
@@ -41,9 +44,11 @@ class DecoderCache(Cache):
 
 @dataclass
 class Output(modeling_outputs.CausalLMOutputWithPast):
-    @property
-    def past_key_values(self) -> Any:
-        return self.cache
+    """Its cache has both names, whichever one this transformers gives the field."""
+
+
+for _name in set(CACHE_NAMES) - {CACHE}:
+    setattr(Output, _name, property(attrgetter(CACHE)))
 
 
 class GramletForCausalLM(Decoder, PreTrainedModel, GenerationMixin):
@@ -95,7 +100,7 @@ class GramletForCausalLM(Decoder, PreTrainedModel, GenerationMixin):
             )
         logits = super().forward(input_ids, attention_mask, position_ids, cache, False, logits_to_keep).logits
         loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size)
-        output = Output(loss=loss, logits=logits, cache=cache)  # type: ignore[arg-type]
+        output = Output(loss=loss, logits=logits, **{CACHE: cache})  # type: ignore[arg-type]
         return output.to_tuple() if return_dict is False else output
 
     @torch.no_grad()
@@ -145,6 +150,6 @@ class GramletForCausalLM(Decoder, PreTrainedModel, GenerationMixin):
             if not options["temperature"] > 0:
                 raise GramletError(f"temperature must be positive, not {options['temperature']}")
             options["temperature"] = float(options["temperature"])
-        options |= {"cache": options.pop("past_key_values")} if "past_key_values" in options else {}
-        if chosen("use_cache") is not False and options.get("cache") is None:
-            options["cache"] = DecoderCache()
+        given = [cache for name in CACHE_NAMES if (cache := options.pop(name, None)) is not None]
+        if given or chosen("use_cache") is not False:
+            options[CACHE] = given[0] if given else DecoderCache()

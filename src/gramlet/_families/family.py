@@ -27,7 +27,7 @@ class Described(NamedTuple):
 class Engines:
     """How vLLM and SGLang serve a family."""
 
-    sglang_flags: Mapping[str, tuple[str, ...]]  # that give each placement, as in docs/engines.md
+    sglang_flags: Mapping[str, tuple[str, ...]]  # that give each placement, as in docs/how-to/engines.md
     vllm_splits_by_head: bool  # so that the GPUs must divide the hash heads
 
 

@@ -1,1 +1,1 @@
-"""The pack: its files, and the tables served from them. docs/format.md is the specification."""
+"""The pack: its files, and the tables served from them. docs/reference/format.md is the specification."""

@@ -14,7 +14,7 @@ from gramlet._sources.tensors import Checkpoint
 
 BITS_READ = 1.5
 
-# As in docs/engines.md: the flag that moves a table from where vLLM puts it by default.
+# As in docs/how-to/engines.md: the flag that moves a table from where vLLM puts it by default.
 VLLM_ON_GPU = ("--engram-config", '{"cpu_offload": false}')
 
 
