@@ -26,6 +26,14 @@ def interpret_triton_without_a_gpu(patch):
     patch.setenv("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_receipts(tmp_path_factory):
+    cache = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("gramlet._compress.finished.user_cache", lambda: cache)
+        yield
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

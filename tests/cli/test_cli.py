@@ -13,7 +13,6 @@ from typer.testing import CliRunner
 import gramlet
 from gramlet._cli import COMMANDS, app, display
 from gramlet._compress.finished import FinishedError
-from gramlet._sources import sampling
 
 
 def test_a_table_from_plan_to_decompress(cli, tmp_path, rng):
@@ -109,19 +108,29 @@ def test_a_pattern_chooses_tensors_and_the_output_fits(layers, tmp_path):
         gramlet.compress(source, tmp_path / "other", tensor="*head*")
 
 
-def test_a_finished_job_is_done_only_if_nothing_has_changed(tmp_path, rng, monkeypatch):
-    monkeypatch.setattr(sampling, "SAMPLE_VALUES", 2**12)
+def test_a_pattern_does_not_pass_over_an_absent_shard(tmp_path, rng):
+    save_file({"a.embed.weight": rng.standard_normal((300, 32), np.float32)}, tmp_path / "1.safetensors")
+    files = {"a.embed.weight": "1.safetensors", "b.embed.weight": "2.safetensors"}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    with pytest.raises(gramlet.GramletError, match="lacks the shard 2"):
+        gramlet.compress(tmp_path, tmp_path / "pack", tensor="*embed*")
+
+
+def test_a_finished_job_is_done_only_if_nothing_has_changed(tmp_path, rng):
     source, pack = tmp_path / "rows.npy", tmp_path / "pack"
     np.save(source, rng.standard_normal((3000, 32), np.float32))
+    (twin := tmp_path / "twin").mkdir()
+    np.save(twin / source.name, np.load(source) * (np.arange(3000) != 5).astype("f4")[:, None])
     first, again = (CliRunner().invoke(app, ["compress", str(source), str(pack)]) for _ in range(2))
     assert "Wrote" in first.output and "Done already" in again.output and again.exit_code == 0
 
-    def is_done(**options):
+    def is_done(source=source, **options):
         with pytest.raises(gramlet.GramletError, match="already holds a pack") as caught:
             gramlet.compress(source, pack, **options)
         return caught.type is FinishedError
 
     assert is_done() and not any(is_done(**o) for o in ({"bits": 3}, {"ladder": 2}, {"effort": "best"}))
+    assert not is_done(twin / source.name)
     before = source.stat()
     np.load(source, mmap_mode="r+")[1717, 5] = 9  # one value, and the file gets its old time back
     os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -130,7 +139,7 @@ def test_a_finished_job_is_done_only_if_nothing_has_changed(tmp_path, rng, monke
 
 def test_time_left_waits_for_steady_work_and_ignores_the_start(monkeypatch):
     forecast, shown = display.Forecast(), []
-    for now, done in [(500, 1), (502, 11), (504, 21), (506, 31), (510, 51), (700, 1001)]:
+    for now, done in [(500, 1), (502, 11), (504, 21), (506, 31), (510, 51), (700, 1001), (701, 1)]:
         monkeypatch.setattr(display.time, "monotonic", lambda now=now: now)
         shown.append(forecast(done, 1001))
-    assert shown == ["", "", "", "", ", 3 min left", ""]
+    assert shown == ["", "", "", "", ", 3 min left", "", ""]

@@ -52,6 +52,19 @@ def test_save_pretrained_writes_a_checkpoint_that_loads(memory, tmp_path):
     assert torch.equal(gramlet.load_model(tmp_path)(PROMPTS).logits, model(PROMPTS).logits)
 
 
+def test_saved_settings_of_generation_come_back(tmp_path):
+    (model := tiny_decoder("none")).generation_config.update(max_new_tokens=3, min_new_tokens=3)
+    model.save_pretrained(tmp_path)
+    assert gramlet.load_model(tmp_path).generate(PROMPTS).shape == (2, 10)
+
+
+def test_padded_prompts_go_on_from_a_cached_prefix():
+    model, mask = tiny_decoder("qwen"), torch.tensor([[1] * 7, [1] * 5 + [0] * 2])
+    cache = model(PROMPTS[:, :4], use_cache=True).past_key_values
+    cached = model.generate(PROMPTS, mask, past_key_values=cache, max_new_tokens=5)
+    assert torch.equal(cached, model.generate(PROMPTS, mask, max_new_tokens=5))
+
+
 def test_a_model_on_a_pack_is_not_saved_without_its_tables(tmp_path):
     save_decoder(tiny_decoder("engram"), tmp_path / "model")
     pack = gramlet.compress(tmp_path / "model", tmp_path / "pack", effort="fast")

@@ -14,6 +14,7 @@ from tiny_runs import SENTENCES, TINY, weights, write_corpus
 import gramlet
 from gramlet import GramletError
 from gramlet._cli.against import print_comparison
+from gramlet._training.settings import merged
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* no effect")  # every memory gets the same settings
 
@@ -193,6 +194,7 @@ def test_a_run_starts_from_another_and_may_give_it_a_memory(start, options, pair
     [
         ({"memory": "qwen"}, "has the memory 'xgram', not 'qwen'"),
         ({"hidden_size": 32}, "hidden_size is 32, but 16 in"),
+        ({"layers": 4}, "layers is 4, but 2 in"),  # which is the default
         ({"xgram": {"preset": "2x"}}, "another xgram"),
         ({"tokenizer": "gpt2"}, "brings its own tokenizer"),
         ({"control": "control"}, "has a memory already"),
@@ -203,6 +205,20 @@ def test_a_start_that_does_not_fit_is_refused(options, message, pair, tmp_path):
     with pytest.raises(GramletError, match=message):
         gramlet.train(DOCUMENTS, tmp_path / "out", start_from=pair[0], **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_start_keeps_the_sizes_that_are_not_given(tmp_path):
+    train(start := tmp_path / "start", steps=1)
+    gramlet.train(DOCUMENTS, tmp_path / "on", start_from=start, steps=1, rows_per_head=200, context=256)
+    before, after = (json.loads((f / "config.json").read_text()) for f in (start, tmp_path / "on"))
+    assert after == before | {"max_position_embeddings": 256}
+    with pytest.raises(GramletError, match="give the memory another"):
+        gramlet.train(DOCUMENTS, tmp_path / "other", start_from=start, rows_per_head=20_000)
+
+
+def test_changes_to_one_table_of_settings_add_up():
+    first, second = ({"xgram": {"views": {site: [3]}}} for site in "vh")
+    assert merged(first, second) == {"xgram": {"views": {"v": [3], "h": [3]}}}
 
 
 def test_a_folder_of_text_may_hold_the_run_and_its_held_out_text(tmp_path):

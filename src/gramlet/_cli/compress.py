@@ -67,22 +67,26 @@ def compress(
                 progress=progress,
             )
     except FinishedError:
-        outcome = f"Done already: {out} holds this source with these settings. --overwrite writes it anew."
+        outcome = (
+            f"Done already: this job wrote {out}. `gramlet verify` checks it; --overwrite does it again."
+        )
     else:
         resumed = f", resuming after {progress.resumed_at:,} rows" if progress.resumed_at else ""
         kernels = describe_kernels(thread_count(threads))
         outcome = f"Wrote {out} at {progress.rate:,.0f} rows/s with {kernels}{resumed}."
     inspect(str(out.absolute()))
     print_paragraph(outcome)
-    print_next(*_next_steps(source, out, bool(ladder)))
+    print_next(*_next_steps(source, out))
 
 
-def _next_steps(source: str, out: Path, is_ladder: bool) -> Iterator[tuple[str, str]]:
+def _next_steps(source: str, out: Path) -> Iterator[tuple[str, str]]:
     yield "read rows", f"gramlet.open({str(out)!r})"
-    if Path(source).suffix.lower() in (".npy", ".safetensors"):  # no model comes with it
-        return
     if not is_gguf(source):
-        if is_ladder:
+        if Path(source).exists() and not Path(source, "config.json").exists():  # no model comes with it
+            return
+        if all(
+            table["codec"] != "cp" and table["family"] for table in gramlet.inspect(out.absolute())["tables"]
+        ):
             yield "calibrate", command_line("calibrate", source, out, "--text", "sample.txt")
         yield "measure it", command_line("eval", source, "--pack", out, "--text", "held_out.txt")
     yield "serve it", command_line("attach", source, out, "attached")

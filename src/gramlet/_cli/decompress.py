@@ -39,4 +39,4 @@ def decompress(
             overwrite=overwrite,
             progress=progress,
         )
-    print(f"Wrote {out}, which any loader of its format reads without gramlet.")
+    print(f"Wrote {out}. It has the pack's error, and needs no gramlet to read.")

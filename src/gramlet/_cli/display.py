@@ -84,14 +84,14 @@ class Forecast:
 
     def __init__(self) -> None:
         self._first: tuple[float, int] | None = None  # time, and work done
-        self._reports = 0
+        self._done = self._reports = 0
 
     def __call__(self, done: int, total: int) -> str:
         now = time.monotonic()
-        if not self._first or done < self._first[1]:  # or another job has begun
+        if not self._first or done < self._done:  # or another job has begun
             self._first, self._reports = (now, done), 0
         seconds, work = now - self._first[0], done - self._first[1]
-        self._reports += work > 0
+        self._reports, self._done = self._reports + (done > self._done and work > 0), done
         if seconds < FORECAST_SECONDS or self._reports < FORECAST_REPORTS or done == total:
             return ""
         return f", {format_duration((total - done) * seconds / work)} left"

@@ -14,6 +14,8 @@ from gramlet._arguments import require_extra
 from gramlet._cli.display import Forecast, command_line, console, print_next
 from gramlet._cli.options import TextField
 from gramlet._errors import GramletError
+from gramlet._files import read_json
+from gramlet._text.passages import TEXT_FIELD
 
 if TYPE_CHECKING:
     from gramlet._training.fitting import TrainingResult
@@ -67,7 +69,8 @@ def train(
     Under `torchrun -m gramlet train`, the ranks share each batch and each table.
     """
     require_extra()
-    from gramlet._training import ranks, run  # loads torch
+    from gramlet._decoder.checkpoint import RECORD  # these load torch
+    from gramlet._training import ranks, run
     from gramlet._training.settings import merged
 
     flags = {
@@ -121,13 +124,14 @@ def train(
     if errors.quiet:
         return
     typer.echo(_outcome(out, result))
-    next_steps = [("shrink it", command_line("compress", out, "pack"))] * (memory != "none")
+    used = read_json(out / RECORD)["inputs"]
+    next_steps = [("shrink it", command_line("compress", out, "pack"))] * (used["memory"] != "none")
     if result.control and control:
         typer.echo(_outcome(control, result.control))
         words: list[object] = [out, "--against", control]
         for text in held_out or [Path("HELD_OUT")]:
             words += ["--text", text]
-        words += ["--text-field", text_field] if text_field else []
+        words += ["--text-field", used["text_field"]] * (used["text_field"] != TEXT_FIELD)
         next_steps.insert(0, ("compare", command_line("eval", *words)))
     print_next(*next_steps, ("load it", f"gramlet.load_model({str(out)!r})"))
 

@@ -16,7 +16,7 @@ from gramlet._codecs.program import GAIN_BYTES, MAX_WIDTH, MIN_WIDTH
 from gramlet._compress.blocks import encode_tables
 from gramlet._compress.choice import Choice, Chooser, exact_rows_of
 from gramlet._compress.drafts import Draft, draft_table, dump_fit, read_fit
-from gramlet._compress.finished import check_unfinished
+from gramlet._compress.finished import Receipt
 from gramlet._errors import GramletError
 from gramlet._families.discovery import find_tables
 from gramlet._kernels import cpu
@@ -91,14 +91,16 @@ def compress(
     def attempt() -> Pack:
         checkpoint = open_source(source, tensor, revision)
         matrices = source_tables(checkpoint, tensor)
+        versions = _versions(checkpoint, matrices, request)
+        receipt = Receipt(folder, matrices, (str(wanted), request.flags(), versions))
         if not overwrite:
-            drafts = _new_drafts(checkpoint, matrices, wanted, request, encoders)
-            check_unfinished(folder, checkpoint.store, matrices, effort, drafts)
+            receipt.refuse_if_finished()
         writer.check_destination(folder, sum(record_bytes(matrix, wanted) for matrix in matrices), overwrite)
         for matrix in matrices:
             if is_tied(checkpoint, matrix) and not request.text:
                 warnings.warn(tied_advice(checkpoint, matrix, folder, revision), stacklevel=3)
-        _write_pack(checkpoint, matrices, folder, wanted, request, encoders, overwrite, progress)
+        _write_pack(checkpoint, matrices, folder, wanted, request, versions, encoders, overwrite, progress)
+        receipt.write()
         pack = Pack(folder, threads)
         warn_if_coarse(pack._manifest.tables)
         return pack
@@ -115,12 +117,13 @@ def _write_pack(
     folder: Path,
     wanted: Format,
     request: ReaderRequest,
+    versions: dict[str, str],
     threads: int,
     overwrite: bool,
     progress: Progress | None,
 ) -> None:
     credit = credit_of(checkpoint)
-    settings, versions = " ".join([str(wanted), *request.flags()]), _versions(checkpoint, matrices, request)
+    settings = " ".join([str(wanted), *request.flags()])
     begun = writer.unfinished_tables(folder, settings, versions)
     drafts = list(_recalled_drafts(folder, matrices, wanted)) if len(begun) == len(matrices) else []
     if [draft.entry.id for draft in drafts] != begun or not drafts:

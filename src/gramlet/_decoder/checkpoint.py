@@ -21,7 +21,7 @@ from gramlet._memory.layer import memories_of
 from gramlet._memory.tables import Table, TableEmbedding, check_shape, unallocated_table
 from gramlet._sources.config import DECODER_TYPE
 
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
+CONFIG, WEIGHTS, GENERATION_CONFIG = "config.json", "model.safetensors", "generation_config.json"
 RECORD = "training.json"  # the training run's inputs and, once it has finished, its result
 
 
@@ -76,6 +76,8 @@ def load_decoder(
     model.load_state_dict(_read_weights(model, weights, tables), assign=True)
     for memory in memories_of(model).values():
         memory.check_served_tables()
+    if (folder / GENERATION_CONFIG).exists():
+        model.generation_config.update(**read_json(folder / GENERATION_CONFIG))
     model.name_or_path = model.config.name_or_path = str(folder)
     return model.eval()
 

@@ -123,8 +123,11 @@ class GramletForCausalLM(Decoder, PreTrainedModel, GenerationMixin):
         if is_foreign := filler is not None and not 0 <= filler < self.config.vocab_size:
             options["pad_token_id"] = self.eos  # the model reads what follows the end
 
-        # transformers continues from the last column, so the padding goes first.
-        order = real.argsort(dim=-1, stable=True)
+        # transformers continues from the last column, so the padding goes first. What is cached stays.
+        cached = options[CACHE].get_seq_length() if CACHE in options else 0
+        order = real.masked_fill(torch.arange(real.shape[1], device=real.device) < cached, 0).argsort(
+            stable=True
+        )
         moved = prompts.where(real.bool(), self.eos).gather(-1, order)
         output = super().generate(moved, attention_mask=real.gather(-1, order), **options)
         sequences: Any = getattr(output, "sequences", output)

@@ -27,8 +27,8 @@ from gramlet._text.workloads import Workload, fact_items, last_logits, text_item
 
 # What two runs must share for the memory alone to explain their difference, beside the backbone.
 SHARED_INPUTS = (
-    *("texts", "start_from", "seed", "context", "batch_size", "accumulation", "precision"),
-    *("learning_rate", "weight_decay", "warmup_steps", "decay_steps"),
+    *("texts", "text_field", "start_from", "seed", "context", "batch_size", "accumulation", "precision"),
+    *("learning_rate", "weight_decay", "warmup_steps", "decay_steps", "epochs"),
 )
 
 
@@ -133,7 +133,8 @@ def _confounders(sources: Sequence[Checkpoint]) -> list[str]:
             facts |= {
                 name: value for name, value in record.get("inputs", {}).items() if name in SHARED_INPUTS
             }
-            facts["steps"] = record.get("result", {}).get("steps")
+            facts["steps"] = done = record.get("result", {}).get("steps")
+            facts["steps left"] = (record.get("inputs", {}).get("steps") or done or 0) - (done or 0)
     differing = [
         name if name in ("texts", "start_from") else f"{name} ({value} and {second[name]})"
         for name, value in first.items()

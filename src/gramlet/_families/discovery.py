@@ -60,6 +60,10 @@ def _matches(checkpoint: Checkpoint, pattern: str) -> list[str]:
         tables = [name for family in FAMILIES for name in family.names(checkpoint)]
     modules, matrices = tuple(name.removesuffix("weight") for name in tables), _matrices(checkpoint)
     others = sorted(matrix_name(tensor.name) for tensor in matrices if not tensor.name.startswith(modules))
+    # A tensor whose file is absent may be a matrix. Asking for it names that file.
+    others += [
+        name for name in checkpoint.names if not checkpoint.holds(name) and not name.startswith(modules)
+    ]
     if found := [name for name in (*tables, *others) if fnmatchcase(name, pattern)]:
         return found
     raise UnreadableError(f"no matrix of {checkpoint} matches {pattern}; {_candidates(matrices)}")

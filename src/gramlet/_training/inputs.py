@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from gramlet._arguments import Location, warn_unused, whole_number
 from gramlet._attach.attached import attached_tables
 from gramlet._decoder.architecture import FORMAT_VERSION, MEMORY_SIZES, backbone_sizes, memory_named
-from gramlet._decoder.checkpoint import WEIGHTS, read_config
+from gramlet._decoder.checkpoint import RECORD, WEIGHTS, read_config
 from gramlet._decoder.vocabulary import TOKENIZER, read_tokenizer
 from gramlet._errors import GramletError
 from gramlet._files import file_digest
@@ -31,6 +31,7 @@ class Start:
 
     folder: Path
     config: dict[str, Any]
+    settings: dict[str, Any]  # of its own run, if it has kept their record
 
     @classmethod
     def open(cls, location: Location) -> "Start":
@@ -40,15 +41,19 @@ class Start:
             raise GramletError(
                 f"{source} lacks the tables to train on: start from its source, or decompress it"
             )
-        return cls(source.store.fetch(WEIGHTS).parent, config)
+        record = source.read_json(RECORD) if RECORD in source.store.files else {}
+        return cls(source.store.fetch(WEIGHTS).parent, config, record.get("inputs", {}))
 
     def shape(self, settings: Settings) -> Settings:
-        """The start has settled the backbone. Its context is only a default."""
+        """The start has settled the backbone and its memory. Its context is only a default."""
         sizes = backbone_sizes(self.config)
         for name, size in sizes.items():
-            if settings.is_chosen(name) and getattr(settings, name) != size:
+            if settings.is_given(name) and getattr(settings, name) not in (size, None):
                 raise GramletError(f"{name} is {getattr(settings, name)}, but {size} in {self.folder}")
-        if not settings.is_chosen("context"):
+        for name in memory_named(self.config["memory"]).sizes:
+            if name in self.settings and not settings.is_given(name):
+                sizes.setdefault(name, self.settings[name])
+        if not settings.is_given("context"):
             sizes["context"] = integer(self.config, "max_position_embeddings")
         return replace(settings, **sizes)
 
@@ -79,7 +84,7 @@ class Inputs:
         if not (self.start and self.starts_with_memory):
             return new
         config = self.start.config | {"max_position_embeddings": self.settings.context}
-        if any(map(self.settings.is_chosen, memory_named(self.memory).sizes)):
+        if self.start.settings or any(map(self.settings.is_chosen, memory_named(self.memory).sizes)):
             for key, value in json.loads(json.dumps(new)).items():
                 if config.get(key, value) != value:
                     raise GramletError(

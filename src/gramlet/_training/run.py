@@ -51,9 +51,8 @@ def train(
     """
     folders, settings = _folders(out, control), read_settings(config, changes)
     if not isinstance(config, Settings):  # the testbed's also describe the tokenizer that it brings
-        warn_unused(
-            "on a given tokenizer", vocab_size=tokenizer is not None and settings.is_chosen("vocab_size")
-        )
+        is_given = tokenizer is not None or start_from is not None
+        warn_unused("on a given tokenizer", vocab_size=is_given and settings.is_chosen("vocab_size"))
     warn_unused("on a lone process", timeout_seconds=timeout_seconds != 300 and not distributed)
     device = _own_device(device, distributed)
     try:

@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from gramlet._arguments import whole_number, whole_numbers
 from gramlet._decoder.architecture import Architecture
@@ -43,6 +43,8 @@ class Settings(Architecture):
     even_row_norms: bool = False  # give every row the same norm, as in DeepSeek's tables
     sparse_gates: bool = False  # widen the gates' range, and add their mean to the loss
 
+    named: ClassVar[frozenset[str]] = frozenset()  # by the caller, perhaps at their defaults
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value, name = getattr(self, field.name), f"the setting {field.name}"
@@ -73,6 +75,9 @@ class Settings(Architecture):
     def is_chosen(self, name: str) -> bool:
         return getattr(self, name) != getattr(Settings, name)
 
+    def is_given(self, name: str) -> bool:
+        return name in self.named or self.is_chosen(name)
+
 
 SettingsSource = Settings | Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -88,13 +93,14 @@ def read_settings(source: SettingsSource, changes: Mapping[str, Any] | None = No
     known = [field.name for field in dataclasses.fields(Settings)]
     if unknown := [name for name in values if name not in known]:
         raise GramletError(f"unknown setting {unknown[0]!r}: the settings are {', '.join(known)}")
-    return Settings(**values)
+    object.__setattr__(settings := Settings(**values), "named", frozenset(values))
+    return settings
 
 
 def merged(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """A table of changes, such as X-GRAM's, keeps the entries that it does not name."""
     both = {n for n in changes if isinstance(changes[n], Mapping) and isinstance(values.get(n), Mapping)}
-    return {**values, **changes, **{name: {**values[name], **changes[name]} for name in both}}
+    return {**values, **changes, **{name: merged(values[name], changes[name]) for name in both}}
 
 
 def _read_file(path: Path) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gramlet._errors import GramletError
-from gramlet._files import format_bytes, locked, replacing
+from gramlet._files import format_bytes, locked, replacing, user_cache
 from gramlet._kernels import _native
 from gramlet._pack import page_checksums
 from gramlet._pack.ram import require_ram
@@ -65,7 +65,7 @@ def complete(model: Checkpoint, options: Options) -> Completed:
     header = Header(keys, [Entry(TABLE, "I8", shape, shape[0] * shape[1])])
     # Named after its contents, so that servers with other models or options leave each other's files alone.
     digest = hashlib.sha256(descriptor + header.dump() + os.fsencode(splits[0])).hexdigest()
-    folder = _cache() / digest[:16]
+    folder = user_cache() / "llama" / digest[:16]
     paths = [folder / split_name(splits[0].parent.name or "model", number, count) for number in range(count)]
     try:
         with locked(folder):
@@ -82,10 +82,6 @@ def complete(model: Checkpoint, options: Options) -> Completed:
             f"cannot write the stand-in in {folder} ({error.strerror}): point XDG_CACHE_HOME elsewhere"
         ) from error
     return Completed(paths[0], folder / "descriptor")
-
-
-def _cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "gramlet" / "llama"
 
 
 def _write_stand_in(path: Path, header: Header, descriptor: Path) -> None:
