@@ -42,7 +42,7 @@ class AnswerTrainer(Trainer):
         targets = inputs.pop("labels")[:, 1:]
         states = model.get_decoder()(**{name: t[:, :-1] for name, t in inputs.items()}, use_cache=False)[0]
         scored = targets != NO_TARGET
-        return F.cross_entropy(model.get_output_embeddings()(states[scored]).float(), targets[scored])
+        return F.cross_entropy(model.get_output_embeddings()(states[scored]), targets[scored])
 
 
 class Study:
@@ -61,8 +61,8 @@ class Study:
         self.items = {key: fact_items(facts, tokenizer, prompt, 64) for key, (facts, prompt) in asked.items()}
         self.prose = windows(text_tokens(tokenizer, held_out), WINDOWS)
 
-    def base(self, dtype: torch.dtype = torch.float32) -> Any:
-        model = AutoModelForCausalLM.from_pretrained(self.name, dtype=dtype)
+    def base(self) -> Any:
+        model = AutoModelForCausalLM.from_pretrained(self.name, dtype=torch.float32)
         for module in model.modules():
             if isinstance(module, torch.nn.Dropout):
                 module.p = 0.0
@@ -75,9 +75,7 @@ class Study:
     def teach(self, method: str, rate: float) -> dict[str, Any]:
         set_seed(0)
         items, started = self.items["taught"], time.process_time()
-        model = METHODS[method](
-            self.base(torch.bfloat16), Counter(token for item in items for token in item.tokens)
-        )
+        model = METHODS[method](self.base(), Counter(token for item in items for token in item.tokens))
         data = [{"input_ids": i.tokens, "labels": [NO_TARGET] * i.start + i.tokens[i.start :]} for i in items]
         options = {
             "learning_rate": rate,

@@ -8,12 +8,14 @@ FOLDER is scratch space. Runs that the results file holds are not repeated, on t
 import argparse
 import hashlib
 import platform
+import shutil
 import time
 import zlib
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from benchmarks import RESULTS
@@ -91,9 +93,9 @@ def run(folder: Path, arm: str, seed: int, precision: str) -> dict[str, Any]:
         for step in range(len(trainer.losses), until):
             trainer.step(batches[step])
         loss = trainer.held_out_loss(held_out)
-        trainer.save(
-            folder / f"{so_far.stem}-{point % 2}"
-        )  # the other stays whole until the record names this
+        # Two states take turns, so the other stays whole until the record names this one.
+        shutil.rmtree(state := folder / f"{so_far.stem}-{point % 2}", ignore_errors=True)
+        trainer.save(state)
         found["held_out_losses"].append(round(loss, 4))
         found["cpu_seconds"] += round(time.process_time() - started)
         write_json(found, so_far)
@@ -101,6 +103,18 @@ def run(folder: Path, arm: str, seed: int, precision: str) -> dict[str, Any]:
     table_values = sum(table.weight.numel() for table in model.tables().values())
     machine = {"torch": torch.__version__, "processor": platform.machine(), "precision": precision}
     return {"arm": arm, "seed": seed, "table_values": table_values, **machine, **found}
+
+
+def summarise(results: dict[str, Any]) -> None:
+    print("Each loss, its gap to no memory, and the share of the tokens that matches no memory")
+    tokens = np.array(results["inputs"]["tokens"])
+    losses = {(run["arm"], run["seed"]): np.array(run["held_out_losses"]) for run in results["runs"]}
+    for point in (MEASURED_STEPS.index(STEPS // share) for share in (8, 4, 2, 1)):
+        print(f"\nAfter {tokens[point]:,} tokens")
+        for (arm, seed), own in sorted(losses.items()):
+            loss, plain = own[point], losses["none", seed][point]
+            needed = np.exp(np.interp(-plain, -np.minimum.accumulate(own), np.log(tokens), np.nan, np.nan))
+            print(f"  {arm:12} seed {seed}  {loss:.3f}  {loss - plain:+.3f}  {needed / tokens[point]:.0%}")
 
 
 def main() -> None:
@@ -121,6 +135,7 @@ def main() -> None:
             if not any((done["arm"], done["seed"]) == (arm, seed) for done in results["runs"]):
                 results["runs"].append(run(arguments.folder, arm, seed, arguments.precision))
                 write_json(results, arguments.results)
+    summarise(results)
 
 
 if __name__ == "__main__":
