@@ -31,7 +31,7 @@ from gramlet._training.testbed import choose_cities
 
 FACTS, EPOCHS, BATCH, WINDOWS = 2000, 4, 32, 24
 TAUGHT, REWORDED = "The city of {question} is in", "{question} is a town in the country of"
-RATES = {"engram": (3e-3, 1e-3, 1e-2), "lora": (3e-3, 1e-3, 1e-2), "xgram-small": (3e-2, 1e-2, 1e-1)}
+RATES = {"engram": (3e-3, 1e-3, 1e-2), "lora": (3e-3, 1e-3, 1e-2), "xgram-small": (1e-2, 3e-3, 3e-2)}
 NO_TARGET = -100
 
 

@@ -18,7 +18,7 @@ class Preset(NamedTuple):
 
 
 PRESETS = {
-    "small": Preset({"v": (3,)}, table_ratio=0.05, aliases=0),  # for adapters; the others are the paper's
+    "small": Preset({"h": (3,)}, table_ratio=0.05, aliases=0),  # for adapters; the others are the paper's
     "1x": Preset({"v": (3, 5)}),
     "2x": Preset({"h": (3,), "v": (3, 5)}),
     "4x": Preset({"h": (3, 5, 7), "v": (3, 5)}),
