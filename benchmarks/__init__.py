@@ -1,4 +1,4 @@
-"""Measurements beside peers. docs/benchmarks.md says where their texts come from."""
+"""Measurements beside peers. docs/results.md says where their texts come from."""
 
 import json
 from pathlib import Path

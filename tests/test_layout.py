@@ -1,4 +1,4 @@
-"""The rules of docs/development.md, held against the source."""
+"""The rules of docs/contributing.md, held against the source."""
 
 import ast
 import graphlib
@@ -30,7 +30,7 @@ def part_of(module):
 
 
 def test_imports_point_down_the_documented_table():
-    manual = (ROOT / "docs/development.md").read_text()
+    manual = (ROOT / "docs/contributing.md").read_text()
     order = re.findall(r"`(_\w+)`", " ".join(re.findall(r"^\| (`_[^|]*)", manual, re.MULTILINE)))
     assert sorted(order) == sorted({part_of(module) for module in SOURCES} - {None, "__main__"})
     upward = [

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Build gramlet with the packages that PYTHON already has, then run the GPU tests and the GPU benchmark.
-# Nothing is fetched, and nothing is installed outside a temporary folder. docs/gpu.md lists what must be there.
+# Nothing is fetched, and nothing is installed outside a temporary folder. docs/contributing.md lists what must be there.
 #
 #     tools/gpu_check.sh [the benchmark's arguments]
 set -euo pipefail

@@ -18,7 +18,7 @@ import faiss
 import torch
 
 import gramlet
-from benchmarks import RESULTS
+from benchmarks import RESULTS, plots
 from benchmarks.codecs import bags, basis, encoding, error, ggml, lookup, tradeoff
 
 SECTIONS = {
@@ -60,6 +60,7 @@ def main() -> None:
                 print(figure)
                 results[section].append(figure._asdict())
         path.write_text(json.dumps(results, indent=1) + "\n")
+    print("\nDrawn:", plots.draw(plots.encoding), plots.draw(plots.lookup))
 
 
 main()

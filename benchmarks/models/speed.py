@@ -103,7 +103,7 @@ def compare_ladder(checkpoint: Path, rounds: int) -> dict[str, object]:
 
     def evict() -> None:
         """The kernel keeps pages that are mapped, so map the files anew first."""
-        embedding = packed.model.layers[1].ple.ple_embedding.ngram_embedding
+        embedding = packed.model.layers[1].ple.ple_embedding.ngram_embedding.rows
         packed.pack_tables = gramlet.open(pack, threads=1)
         embedding.table = packed.pack_tables[embedding.table.name].to("ram", deeper="disk")
         for file in pack.glob("*.deeper-*"):

@@ -76,7 +76,7 @@ def test_a_ladder_too_large_to_pin_whole_is_calibrated_on_the_gpus(model):
 
 @pytest.mark.parametrize("write", [layouts.deepseek, layouts.qwen])
 def test_the_engines_commands_are_the_documented_ones(write, tmp_path, rng):
-    manual = re.sub(r" \\\n +", " ", (Path(__file__).parents[2] / "docs" / "engines.md").read_text())
+    manual = re.sub(r" \\\n +", " ", (Path(__file__).parents[2] / "docs/how-to/engines.md").read_text())
     write(tmp_path / "MODEL", rng)
     options = options_of(tmp_path / "MODEL", gpus=4, **ROOMY)
     for command in options["--ladder 4", "cuda"]["commands"]:

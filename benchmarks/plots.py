@@ -1,0 +1,179 @@
+"""Draw the manual's plots from the results that are committed.
+
+python -m benchmarks.plots [FOLDER]
+"""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter, StrMethodFormatter
+
+from benchmarks import RESULTS
+from gramlet._evaluation.plots import GGML_COLOUR, PACK_COLOUR, STYLE
+from gramlet._files import read_json
+
+IMAGES = Path(__file__).parents[1] / "docs/images"
+GREY, GREEN = "#666666", "#009e73"
+ISAS = {"avx2": "AVX2", "avx512": "AVX-512"}
+MEMORIES = {
+    "none": ("no memory", GREY),
+    "engram": ("Engram", GREEN),
+    "xgram": ("X-GRAM", PACK_COLOUR),
+    "token-table": ("plain token table", GGML_COLOUR),
+    "lora": ("LoRA", GGML_COLOUR),
+}
+
+
+def size_and_quality(figure: Figure) -> None:
+    figure.set_size_inches(6.4, 3.4)
+    axes, results = figure.subplots(), read_json(RESULTS / "embedding-smollm2.json")
+    series = {
+        "bits": ("gramlet, coded for the model", PACK_COLOUR, "o-"),
+        "plain": ("gramlet, not coded for it", GREY, "o"),
+        "Q4_0": ("llama.cpp's Q4_0", GGML_COLOUR, "s"),
+    }
+    for prefix, (label, colour, marks) in series.items():
+        own = [variant for variant in results["variants"] if variant["name"].startswith(prefix)]
+        bits, kl = [v["bits_per_value"] for v in own], [v["kl"]["value"] for v in own]
+        axes.plot(bits, kl, marks, color=colour)
+        clear_of_the_line = 1.2 if len(own) > 1 else 1
+        _label(axes, label, (bits[0], kl[0] * clear_of_the_line), colour, leftwards=prefix == "Q4_0")
+    axes.set(xlabel="bits a value, all included (the original has 16)", ylabel="KL from the original model")
+    axes.set(title="SmolLM2-135M's embedding: lower left is better", xlim=(1.9, 4.7))
+    _plain_log(axes, "y", (0.003, 0.01, 0.03, 0.1, 0.3, 1))
+
+
+def encoding(figure: Figure) -> None:
+    figure.set_size_inches(8, 6.4)
+    for axes, (isa, title) in zip(figure.subplots(2, sharex=True), ISAS.items(), strict=True):
+        for method in read_json(RESULTS / f"codec-{isa}.json")["tradeoff"]:
+            rate, _, bits, _ = method["detail"].replace(",", "").split()
+            point, maker = (float(rate), method["value"]), method["what"].split()[0]
+            colour = {"CP": PACK_COLOUR, "ggml": GGML_COLOUR}.get(maker, GREY)
+            axes.plot(*point, "o", color=colour)
+            label = method["what"] + f", {bits} bits" * (maker != "CP")
+            _label(axes, label, point, colour, leftwards=maker in ("ggml", "torch"))
+        axes.set(ylabel="error", title=f"{title}. CP has 2.06 bits a value; lower right is better")
+        axes.margins(0.04, 0.1)
+        _plain_log(axes, "y", (0.06, 0.08, 0.1, 0.2, 0.3))
+    axes.set(xlabel="rows of 256 encoded a second, on one thread", xscale="log")
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+
+
+def lookup(figure: Figure) -> None:
+    figure.set_size_inches(8, 3.2)
+    axes = figure.subplots()
+    for place, (isa, colour) in enumerate(zip(ISAS, (GREEN, PACK_COLOUR), strict=True)):
+        own = [
+            f for f in read_json(RESULTS / f"codec-{isa}.json")["lookup"] if f["what"].endswith("speed-up")
+        ]
+        axes.bar(
+            np.arange(len(own)) + 0.4 * place, [f["value"] for f in own], 0.4, color=colour, label=ISAS[isa]
+        )
+    labels = [f["what"].partition(":")[0].replace(", ", "\n") for f in own]
+    axes.set_xticks(np.arange(len(own)) + 0.2, labels, fontsize=7.5)
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.margins(0.02, 0.2)
+    axes.set(ylabel="speed-up", title="Lookups against torch.index_select on the uncompressed table")
+    axes.legend(frameon=False, ncols=2)
+
+
+def gaterq(figure: Figure) -> None:
+    figure.set_size_inches(8, 5.6)
+    grid = figure.subplots(2, 2, sharex=True, sharey=True)
+    for row, family in zip(grid, ("engram", "qwen"), strict=True):
+        for axes, gates in zip(row, ("sparse", "dense"), strict=True):
+            runs = list(map(read_json, sorted(RESULTS.glob(f"gaterq/{family}-{gates}-?-budgets.json"))))
+            for workload, colour in (("facts", PACK_COLOUR), ("text", GREEN)):
+                for kind, marks, how in (
+                    ("level", "s:", "one level for all"),
+                    ("damage", "o-", "by the gate"),
+                ):
+                    points = [
+                        [
+                            (v["bits_read"], v["kl"]["value"])
+                            for v in run[workload]["variants"]
+                            if kind in v["name"]
+                        ]
+                        for run in runs
+                    ]
+                    axes.plot(
+                        *np.mean(points, axis=0).T, marks, color=colour, label=f"{workload}, {how}", ms=4
+                    )
+            axes.set_title(f"{family.title()}, {gates} gates")
+            _plain_log(axes, "y", (0.0003, 0.001, 0.003, 0.01, 0.03))
+    grid[0, 1].legend(frameon=False)
+    figure.supxlabel("bits read")
+    figure.supylabel("KL from the original model")
+
+
+def growth(figure: Figure) -> None:
+    figure.set_size_inches(8, 3.6)
+    (curves, gaps), results = figure.subplots(1, 2), read_json(RESULTS / "xgram-growth.json")
+    millions = np.array(results["inputs"]["tokens"]) / 1e6
+    losses = {(run["arm"], run["seed"]): np.array(run["held_out_losses"]) for run in results["runs"]}
+    for (arm, seed), loss in losses.items():
+        name, colour = MEMORIES[arm]
+        curves.plot(millions, loss, color=colour, linewidth=1, label=None if seed else name)
+        gaps.plot(millions, loss - losses["none", seed], color=colour, linewidth=1)
+    curves.set(
+        xlabel="millions of tokens",
+        title="Held-out loss, a line for each seed",
+        ylabel="nats",
+        ylim=(None, 5),
+    )
+    gaps.set(xlabel="millions of tokens", title="The same, less that of no memory")
+    curves.legend(frameon=False)
+
+
+def facts(figure: Figure) -> None:
+    figure.set_size_inches(6.4, 3.4)
+    axes, folder = figure.subplots(), RESULTS / "facts-distilgpt2"
+    base = read_json(folder / "base.json")
+    for method in ("engram", "xgram", "lora"):
+        name, colour = MEMORIES[method]
+        runs = list(map(read_json, sorted(folder.glob(f"{method}-*.json"))))
+        rises = [np.mean(run["prose_losses"]) - np.mean(base["prose_losses"]) for run in runs]
+        axes.plot(
+            rises, [100 * run["recall"]["taught"]["value"] for run in runs], "o", color=colour, label=name
+        )
+    axes.plot(0, 100 * base["recall"]["taught"]["value"], "x", color=GREY, label="untaught")
+    axes.set_xscale("symlog", linthresh=0.01)
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    axes.set(xlabel="rise in loss on prose, in nats", ylabel="facts recalled, %", ylim=(0, 105))
+    axes.set_title("distilgpt2, taught 2,000 facts at several learning rates: upper left is better")
+    axes.legend(frameon=False, loc="lower center", ncols=4)
+
+
+PLOTS: list[Callable[[Figure], None]] = [size_and_quality, encoding, lookup, gaterq, growth, facts]
+
+
+def _label(axes: Any, text: str, point: tuple[float, float], colour: str, leftwards: bool) -> None:
+    side = {"xytext": (-7 if leftwards else 7, 0), "ha": "right" if leftwards else "left", "va": "center"}
+    axes.annotate(text, point, textcoords="offset points", color=colour, fontsize=8.5, **side)
+
+
+def _plain_log(axes: Any, name: str, ticks: tuple[float, ...]) -> None:
+    axes.set(**{f"{name}scale": "log"})
+    plain = {"major_formatter": StrMethodFormatter("{x:g}"), "minor_formatter": NullFormatter()}
+    getattr(axes, f"{name}axis").set(ticks=ticks, **plain)
+
+
+def draw(plot: Callable[[Figure], None], folder: Path = IMAGES) -> Path:
+    path = folder / f"{plot.__name__.replace('_', '-')}.svg"
+    with matplotlib.rc_context(STYLE):
+        plot(figure := Figure(layout="constrained", facecolor="white"))
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
+    return path
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path, nargs="?", default=IMAGES)
+    folder = parser.parse_args().folder
+    print(*(draw(plot, folder) for plot in PLOTS), sep="\n")

@@ -1,0 +1,36 @@
+site_name: gramlet
+strict: true
+theme: readthedocs
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - index.md
+  - tutorial.md
+  - concepts.md
+  - results.md
+  - How to:
+      - how-to/compress.md
+      - how-to/embeddings.md
+      - how-to/evaluate.md
+      - how-to/transformers.md
+      - how-to/llama-cpp.md
+      - how-to/engines.md
+      - how-to/pytorch.md
+      - how-to/gpu.md
+      - how-to/gaterq.md
+      - how-to/train.md
+      - how-to/many-machines.md
+      - how-to/adapters.md
+  - Reference:
+      - reference/commands.md
+      - reference/api.md
+      - reference/sources.md
+      - reference/text.md
+      - reference/memories.md
+      - reference/evaluation.md
+      - reference/format.md
+      - reference/folders.md
+  - contributing.md
