@@ -147,7 +147,7 @@ def facts(figure: Figure) -> None:
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axes.set(xlabel="rise in loss on prose, in nats", ylabel="facts recalled, %", ylim=(0, 105))
     axes.set_title("distilgpt2, taught 2,000 facts at several learning rates: upper left is better")
-    axes.legend(frameon=False, loc="lower center", ncols=4)
+    axes.legend(loc="center left")
 
 
 PLOTS: list[Callable[[Figure], None]] = [size_and_quality, encoding, lookup, gaterq, growth, facts]
