@@ -38,7 +38,8 @@ inline Bytes pack(Lanes a, Lanes b) {
 }
 
 inline Bytes flag_equal(Bytes flags, int bit, Bytes a, Bytes b) {
-  return flags | (Bytes(a == b) & uint8_t(1 << bit));
+  const uint8_t flag = 1 << bit;
+  return flags | (Bytes(a == b) & flag);
 }
 
 using Sums = int32_t __attribute__((vector_size(16)));
