@@ -157,7 +157,8 @@ def test_the_command_writes_a_report_in_which_users_text_stays_text(world, tmp_p
     printed = cli("eval", made.model, "--pack", pack, "--baseline", "zeroed", *options).stdout
     assert f"{pack.name}, damage at 1.5" in printed
     assert "not calibrated" in printed
-    assert max(map(len, printed.splitlines())) <= 100
+    folder = str(tmp_path.parent)  # a path is never broken, however long
+    assert max(len(line) for line in printed.splitlines() if folder not in line) <= 100
     assert json.loads((tmp_path / "r.json").read_text())["facts"]["units"] == 60
 
     page = Page((tmp_path / "r.html").read_text())
