@@ -89,11 +89,14 @@ struct Codec {
   }
 
  private:
-  // Fixed-size copies compile to a move or two; a call to memcpy takes longer than they do.
-  template <size_t Bytes>
+  // Each end moves as one vector, which is quicker than memcpy even of a fixed size.
+  template <int Bytes>
   void copy_ends(const uint8_t* record, uint8_t* ring) const {
-    std::memcpy(ring, record, Bytes);
-    std::memcpy(ring + code_bytes_ - Bytes, record + code_bytes_ - Bytes, Bytes);
+    typedef uint8_t End __attribute__((vector_size(Bytes)));
+    for (const int at : {0, code_bytes_ - Bytes}) {
+      End end;
+      std::memcpy(&end, record + at, Bytes), std::memcpy(ring + at, &end, Bytes);
+    }
   }
 
   int code_bytes_, ring_bytes_;

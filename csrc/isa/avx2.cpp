@@ -93,11 +93,11 @@ class Expander {
   }
 
   void points(const uint8_t* ring, int8_t* out) const {
-    for (int chunk = 0; chunk < chunks_; ++chunk, ring += chunk_bytes_, out += kChunk) {
-      const auto [index, mirrored] = labels(ring);
+    each_chunk(ring, [&](__m256i index, __m256i mirrored) {
       const __m256i points = _mm256_sub_epi8(_mm256_xor_si256(alphabet_[index], mirrored), mirrored);
       _mm256_storeu_si256(reinterpret_cast<__m256i*>(out), _mm256_permute4x64_epi64(points, 0b11'01'10'00));
-    }
+      out += kChunk;
+    });
   }
 
   // Calls put() with each vector of values. palette: the 16-bit floats that stand for the first 32 labels.
@@ -108,35 +108,41 @@ class Expander {
     const __m256i second = _mm256_shuffle_epi8(__m256i(palette[1]), apart);
     const ByteTable low(_mm256_permute4x64_epi64(first, 0x88), _mm256_permute4x64_epi64(second, 0x88));
     const ByteTable high(_mm256_permute4x64_epi64(first, 0xdd), _mm256_permute4x64_epi64(second, 0xdd));
-    for (int chunk = 0; chunk < chunks_; ++chunk, ring += chunk_bytes_) {
-      const auto [index, mirrored] = labels(ring);
+    each_chunk(ring, [&](__m256i index, __m256i mirrored) {
       const __m256i lows = low[index];
       const __m256i highs = _mm256_xor_si256(high[index], _mm256_and_si256(mirrored, _mm256_set1_epi8(-128)));
       put(Words(_mm256_unpacklo_epi8(lows, highs)));
       put(Words(_mm256_unpackhi_epi8(lows, highs)));
-    }
+    });
   }
 
  private:
-  struct Labels {
-    __m256i index, mirrored;  // into the first half; all ones for a label of the second
-  };
+  // Calls use() with an index into the alphabet's first half, and all ones where the label is of the second.
+  template <class Use>
+  void each_chunk(const uint8_t* ring, Use use) const {
+    // Two short chains of dependent instructions overlap better than one long one.
+    __m256i all[kMaxWidth / kChunk];
+    paired_ ? label<true>(ring, all) : label<false>(ring, all);
+    for (int chunk = 0; chunk < chunks_; ++chunk) {
+      const __m256i mirrored = _mm256_cmpgt_epi8(_mm256_setzero_si256(), all[chunk]);
+      use(_mm256_xor_si256(all[chunk], mirrored), mirrored);
+    }
+  }
 
-  // One byte for each of values 0-7, 16-23, 8-15, 24-31.
-  Labels labels(const uint8_t* ring) const {
-    // A shuffle reaches 16 bytes, and at 4 bits a chunk's windows cover 18.
-    const __m256i bytes =
-        paired_ ? load_twice(ring)
-                : _mm256_inserti128_si256(load_twice(ring), load128(ring + chunk_bytes_ / 4), 1);
-    const __m256i bits =
-        _mm256_srlv_epi32(_mm256_shuffle_epi8(bytes, __m256i(four_bytes_)), __m256i(phases_));
-    const __m256i even = first_and_third(bits);
-    const __m256i odd = paired_ ? skip_value(even) : first_and_third(skip_value(bits));
-    const __m256i labels =
-        _mm256_blendv_epi8(__m256i(hashes(odd) >> (8 - kLabelBits)),
-                           __m256i(hashes(even) >> (16 - kLabelBits)), _mm256_set1_epi16(0xff));
-    const __m256i mirrored = _mm256_cmpgt_epi8(_mm256_setzero_si256(), labels);
-    return {_mm256_xor_si256(labels, mirrored), mirrored};
+  // For each chunk, a signed byte for each of values 0-7, 16-23, 8-15, 24-31.
+  template <bool Paired>
+  void label(const uint8_t* ring, __m256i* labels) const {
+    for (int chunk = 0; chunk < chunks_; ++chunk, ring += chunk_bytes_) {
+      // A shuffle reaches 16 bytes, and at 4 bits a chunk's windows cover 18.
+      __m256i bytes = load_twice(ring);
+      if (!Paired) bytes = _mm256_inserti128_si256(bytes, load128(ring + chunk_bytes_ / 4), 1);
+      const __m256i bits =
+          _mm256_srlv_epi32(_mm256_shuffle_epi8(bytes, __m256i(four_bytes_)), __m256i(phases_));
+      const __m256i even = first_and_third(bits);
+      const __m256i odd = Paired ? skip_value(even) : first_and_third(skip_value(bits));
+      labels[chunk] = _mm256_blendv_epi8(__m256i(hashes(odd) >> (8 - kLabelBits)),
+                                         __m256i(hashes(even) >> (16 - kLabelBits)), _mm256_set1_epi16(0xff));
+    }
   }
 
   // AVX2 has no 16-bit shift by lane, but values 0 and 2 of every four can share a 32-bit one.
