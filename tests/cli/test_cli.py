@@ -143,3 +143,12 @@ def test_time_left_waits_for_steady_work_and_ignores_the_start(monkeypatch):
         monkeypatch.setattr(display.time, "monotonic", lambda now=now: now)
         shown.append(forecast(done, 1001))
     assert shown == ["", "", "", "", ", 3 min left", "", ""]
+
+
+def test_a_terminal_names_the_work_before_the_first_report(monkeypatch, capsys):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    with display.meter("compressing", first="fitting the code") as progress:
+        assert "fitting the code" in capsys.readouterr().err
+        progress(5, 10)
+    assert "5 of 10 rows" in capsys.readouterr().err

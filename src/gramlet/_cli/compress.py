@@ -47,7 +47,7 @@ def compress(
 ) -> None:
     """Compress a checkpoint's n-gram tables into a pack. Run it again to resume."""
     try:
-        with meter(f"compressing ({gramlet.isa()})", resumes=True) as progress:
+        with meter(f"compressing ({gramlet.isa()})", resumes=True, first="fitting the code") as progress:
             gramlet.compress(
                 source,
                 out,

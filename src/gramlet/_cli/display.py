@@ -11,7 +11,7 @@ import numpy as np
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from gramlet._kernels.cpu import isa
@@ -100,9 +100,9 @@ class Forecast:
 class Meter:
     """A progress callback. Work that an earlier run finished does not count towards the rate."""
 
-    def __init__(self, bar: Progress, label: str, unit: str, resumes: bool) -> None:
+    def __init__(self, bar: Progress, label: str, unit: str, resumes: bool, first: str) -> None:
         self._bar, self._label, self._unit = bar, label, unit
-        self._task = bar.add_task(label, total=None, status="")
+        self._task = bar.add_task(label, total=None, status=first)
         self._started = self._logged = time.monotonic()
         self.resumed_at: int | None = None if resumes else 0
         self.rate = 0.0  # per second
@@ -124,11 +124,13 @@ class Meter:
 
 
 @contextmanager
-def meter(label: str, unit: str = "rows", resumes: bool = False) -> Iterator[Meter]:
+def meter(label: str, unit: str = "rows", resumes: bool = False, first: str = "preparing") -> Iterator[Meter]:
+    """`first` names the work before the first report, which can take minutes."""
     errors = console(stderr=True)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TextColumn("{task.fields[status]}")
+    title, status = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[status]}")
+    columns = title, BarColumn(), TimeElapsedColumn(), status
     with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
-        yield Meter(bar, label, unit, resumes)
+        yield Meter(bar, label, unit, resumes, first)
 
 
 def shape_cells(table: dict[str, Any]) -> tuple[str, str, str]:

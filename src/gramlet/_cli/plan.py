@@ -55,7 +55,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Estimate size, error and time for each format from a sample, and show which fit a machine."""
-    with meter("sampling"):
+    with meter("planning", first="sampling"):
         report = gramlet.plan(
             source,
             for_model=for_model,
