@@ -19,10 +19,24 @@ def numbered(folder: Path, prefix: str) -> dict[int, Path]:
 
 def latest_step(checkpoint: Location) -> Location:
     """The folder of an unfinished run stands for its last saved step, and anything else for itself."""
-    folder = Path(checkpoint)
-    if not os.path.isdir(folder / SCRATCH) or (folder / "config.json").exists():  # noqa: PTH112 (never raises)
+    if not (steps := _steps_so_far(folder := Path(checkpoint))):
         return checkpoint
-    if not (steps := numbered(folder, STEP_PREFIX)):
-        raise GramletError(f"the run in {folder} has not saved a step yet: see --checkpoint-seconds")
     warnings.warn(f"the run in {folder} has not finished: this is its step {max(steps):,}", stacklevel=4)
     return steps[max(steps)]
+
+
+def refuse_unfinished(folder: Path) -> None:
+    """A pack fits one step alone, so that must be named."""
+    if steps := _steps_so_far(folder):
+        raise GramletError(
+            f"the run in {folder} has not finished: resume it, or name a step such as {steps[max(steps)]}"
+        )
+
+
+def _steps_so_far(folder: Path) -> dict[int, Path] | None:
+    """None unless the folder is that of an unfinished run."""
+    if not os.path.isdir(folder / SCRATCH) or (folder / "config.json").exists():  # noqa: PTH112 (never raises)
+        return None
+    if not (steps := numbered(folder, STEP_PREFIX)):
+        raise GramletError(f"the run in {folder} has not saved a step yet: see --checkpoint-seconds")
+    return steps

@@ -22,6 +22,7 @@ from gramlet._sources.gguf import splits
 from gramlet._sources.gguf.header import Header
 from gramlet._sources.gguf.types import BLOCK_TYPES, decode
 from gramlet._sources.index import locate
+from gramlet._sources.steps import refuse_unfinished
 from gramlet._sources.stores import LocalStore, Store, open_store
 from gramlet._threads import map_ahead
 
@@ -197,6 +198,8 @@ class Checkpoint:
         if not weights and (model := splits.only_model(self.store.files, self)):
             return self._locate_in_gguf(model)
         if not weights and not index:
+            if isinstance(self.store, LocalStore):
+                refuse_unfinished(self.store.folder)
             raise GramletError(
                 f"{self} holds no .safetensors, .npy or .gguf file; other formats are not read"
             )
