@@ -31,7 +31,7 @@ class Part {
   void check(uint64_t row, size_t bytes) const {
     const size_t begin = start_ + row * row_bytes_, block = row >> block_shift_;
     const size_t first = (begin >> page_shift_) + block, last = ((begin + bytes - 1) >> page_shift_) + block;
-    if (!(is_sound(first) & is_sound(last) & (last - first <= 1))) check_pieces(block, first, last);
+    if (!(int(is_sound(first)) & is_sound(last) & (last - first <= 1))) check_pieces(block, first, last);
   }
 
   // A mapping shows later writes to its file, which no checksum has seen.
