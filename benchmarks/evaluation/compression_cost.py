@@ -7,6 +7,7 @@ Run it again after an interruption, and it goes on.
 """
 
 import argparse
+import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -20,13 +21,14 @@ from gramlet._evaluation.summary import interval
 from gramlet._training import testbed
 
 FAMILIES = ("engram", "qwen", "longcat")
+BASIS = {"plain": False, "default": None}  # the plain code is the paper's
 PEERS = ("min-max", "best-step", "codebook")
 
 
-def measure(folder: Path) -> dict[str, Any]:
+def measure(folder: Path, code: str) -> dict[str, Any]:
     """KL and size by workload and variant."""
-    if not (done := folder / "compression_cost.json").exists():
-        gramlet.compress(folder, folder / "cp", overwrite=True)
+    if not (done := folder / f"compression_cost-{code}.json").exists():
+        gramlet.compress(folder, folder / "cp", basis=BASIS[code], overwrite=True)
         gramlet.evaluate(
             folder,
             folder / "cp",
@@ -52,10 +54,10 @@ def main() -> None:
     arguments = parser.parse_args()
     results = {}
     print("KL of CP, and the percentage by which it is lower than each peer's [95% interval over seeds]")
-    print("family", "on", "CP", *PEERS, "CP's points lost", sep=" | ")
-    for family in FAMILIES:
-        runs = results[family] = [
-            measure(arguments.out / f"{family}-{seed}") for seed in range(arguments.seeds)
+    print("family", "code", "on", "CP", *PEERS, "CP's points lost", sep=" | ")
+    for family, code in itertools.product(FAMILIES, BASIS):
+        runs = results[f"{family}, {code}"] = [
+            measure(arguments.out / f"{family}-{seed}", code) for seed in range(arguments.seeds)
         ]
         for workload in ("text", "facts"):
             kl = {
@@ -65,7 +67,7 @@ def main() -> None:
             lower = [interval(ratio(1 - kl["cp"] / kl[peer]), 100, ".0f") for peer in PEERS]
             lost = [run[workload]["cp"]["recall_lost"]["value"] for run in runs if workload == "facts"]
             points = interval(ratio(np.array(lost)), 100, ".2f") if lost else ""
-            print(family, workload, f"{kl['cp'].mean():.4f}", *lower, points, sep=" | ", flush=True)
+            print(family, code, workload, f"{kl['cp'].mean():.4f}", *lower, points, sep=" | ", flush=True)
     rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.5g}"))
     (RESULTS / "compression_cost.json").write_text(json.dumps(rounded) + "\n")
 
