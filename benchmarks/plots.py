@@ -45,7 +45,7 @@ def size_and_quality(figure: Figure) -> None:
         _label(axes, label, (bits[0], kl[0] * clear_of_the_line), colour, leftwards=prefix == "Q4_0")
     axes.set(xlabel="bits a value, all included (the original has 16)", ylabel="KL from the original model")
     axes.set(title="SmolLM2-135M's embedding: lower left is better", xlim=(1.9, 4.7))
-    _plain_log(axes, "y", (0.003, 0.01, 0.03, 0.1, 0.3, 1))
+    _log_y(axes, (0.003, 0.01, 0.03, 0.1, 0.3, 1))
 
 
 def encoding(figure: Figure) -> None:
@@ -60,7 +60,7 @@ def encoding(figure: Figure) -> None:
             _label(axes, label, point, colour, leftwards=maker in ("ggml", "torch"))
         axes.set(ylabel="error", title=f"{title}. CP has 2.06 bits a value; lower right is better")
         axes.margins(0.04, 0.1)
-        _plain_log(axes, "y", (0.06, 0.08, 0.1, 0.2, 0.3))
+        _log_y(axes, (0.06, 0.08, 0.1, 0.2, 0.3))
     axes.set(xlabel="rows of 256 encoded a second, on one thread", xscale="log")
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
 
@@ -86,27 +86,16 @@ def lookup(figure: Figure) -> None:
 def gaterq(figure: Figure) -> None:
     figure.set_size_inches(8, 5.6)
     grid = figure.subplots(2, 2, sharex=True, sharey=True)
+    kinds = {"level": ("s:", "one level for all"), "damage": ("o-", "by the gate")}
     for row, family in zip(grid, ("engram", "qwen"), strict=True):
         for axes, gates in zip(row, ("sparse", "dense"), strict=True):
             runs = list(map(read_json, sorted(RESULTS.glob(f"gaterq/{family}-{gates}-?-budgets.json"))))
             for workload, colour in (("facts", PACK_COLOUR), ("text", GREEN)):
-                for kind, marks, how in (
-                    ("level", "s:", "one level for all"),
-                    ("damage", "o-", "by the gate"),
-                ):
-                    points = [
-                        [
-                            (v["bits_read"], v["kl"]["value"])
-                            for v in run[workload]["variants"]
-                            if kind in v["name"]
-                        ]
-                        for run in runs
-                    ]
-                    axes.plot(
-                        *np.mean(points, axis=0).T, marks, color=colour, label=f"{workload}, {how}", ms=4
-                    )
+                for kind, (marks, how) in kinds.items():
+                    mean = np.mean([_kl_by_bits_read(run[workload], kind) for run in runs], axis=0)
+                    axes.plot(*mean.T, marks, color=colour, label=f"{workload}, {how}", ms=4)
             axes.set_title(f"{family.title()}, {gates} gates")
-            _plain_log(axes, "y", (0.0003, 0.001, 0.003, 0.01, 0.03))
+            _log_y(axes, (0.0003, 0.001, 0.003, 0.01, 0.03))
     grid[0, 1].legend(frameon=False)
     figure.supxlabel("bits read")
     figure.supylabel("KL from the original model")
@@ -153,15 +142,18 @@ def facts(figure: Figure) -> None:
 PLOTS: list[Callable[[Figure], None]] = [size_and_quality, encoding, lookup, gaterq, growth, facts]
 
 
+def _kl_by_bits_read(workload: dict[str, Any], kind: str) -> list[tuple[float, float]]:
+    return [(v["bits_read"], v["kl"]["value"]) for v in workload["variants"] if kind in v["name"]]
+
+
 def _label(axes: Any, text: str, point: tuple[float, float], colour: str, leftwards: bool) -> None:
     side = {"xytext": (-7 if leftwards else 7, 0), "ha": "right" if leftwards else "left", "va": "center"}
     axes.annotate(text, point, textcoords="offset points", color=colour, fontsize=8.5, **side)
 
 
-def _plain_log(axes: Any, name: str, ticks: tuple[float, ...]) -> None:
-    axes.set(**{f"{name}scale": "log"})
-    plain = {"major_formatter": StrMethodFormatter("{x:g}"), "minor_formatter": NullFormatter()}
-    getattr(axes, f"{name}axis").set(ticks=ticks, **plain)
+def _log_y(axes: Any, ticks: tuple[float, ...]) -> None:
+    axes.set_yscale("log")
+    axes.yaxis.set(ticks=ticks, major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
 
 
 def draw(plot: Callable[[Figure], None], folder: Path = IMAGES) -> Path:

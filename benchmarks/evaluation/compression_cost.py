@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 import gramlet
-from benchmarks import RESULTS
+from benchmarks import RESULTS, write_rounded
 from gramlet._evaluation.statistics import ratio
 from gramlet._evaluation.summary import interval
 from gramlet._training import testbed
@@ -68,8 +68,7 @@ def main() -> None:
             lost = [run[workload]["cp"]["recall_lost"]["value"] for run in runs if workload == "facts"]
             points = interval(ratio(np.array(lost)), 100, ".2f") if lost else ""
             print(family, code, workload, f"{kl['cp'].mean():.4f}", *lower, points, sep=" | ", flush=True)
-    rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.5g}"))
-    (RESULTS / "compression_cost.json").write_text(json.dumps(rounded) + "\n")
+    write_rounded(results, RESULTS / "compression_cost.json")
 
 
 if __name__ == "__main__":

@@ -6,13 +6,12 @@ Each model's results are written as it ends.
 """
 
 import argparse
-import json
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import gramlet
-from benchmarks import RESULTS
+from benchmarks import RESULTS, write_rounded
 from gramlet._evaluation.summary import interval
 
 MODELS = {
@@ -66,8 +65,7 @@ def main() -> None:
                 interval(figure, 1, ".4g"),
                 flush=True,
             )
-        rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.5g}"))
-        (RESULTS / f"embedding-{name}.json").write_text(json.dumps(rounded) + "\n")
+        write_rounded(results, RESULTS / f"embedding-{name}.json")
 
 
 if __name__ == "__main__":
