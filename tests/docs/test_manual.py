@@ -17,9 +17,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def test_the_reference_is_that_of_this_source():
-    assert {path: path.read_text() for path in write_reference.pages()} == write_reference.pages(), (
-        "make docs"
-    )
+    pages = write_reference.pages()
+    assert {path: path.read_text() for path in pages} == pages, "make docs"
 
 
 @pytest.mark.parametrize("plot", plots.PLOTS)

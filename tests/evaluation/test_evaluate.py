@@ -1,6 +1,7 @@
 """`gramlet eval` against figures worked out with stock models."""
 
 import json
+import os
 import random
 from html.parser import HTMLParser
 
@@ -154,11 +155,11 @@ def test_the_command_writes_a_report_in_which_users_text_stays_text(world, tmp_p
         "--context",
         16,
     ]
-    printed = cli("eval", made.model, "--pack", pack, "--baseline", "zeroed", *options).stdout
+    model = os.path.relpath(made.model, tmp_path)  # paths are printed whole, so keep them short
+    printed = cli("eval", model, "--pack", pack.name, "--baseline", "zeroed", *options).stdout
     assert f"{pack.name}, damage at 1.5" in printed
     assert "not calibrated" in printed
-    folder = str(tmp_path.parent)  # a path is never broken, however long
-    assert max(len(line) for line in printed.splitlines() if folder not in line) <= 100
+    assert max(map(len, printed.splitlines())) <= 100
     assert json.loads((tmp_path / "r.json").read_text())["facts"]["units"] == 60
 
     page = Page((tmp_path / "r.html").read_text())
