@@ -20,6 +20,18 @@ from gramlet._training.settings import merged
 
 XGRAM = {"memory": "xgram", "config": TINY | {"xgram": {"vip_tokens": 4, "buckets": 4}}}
 DOCUMENTS, HELD_OUT = SENTENCES * 30, ["the quick zebras run", "pack my brown fox"]
+FROZEN = Path(__file__).parents[1] / "frozen"
+FROZEN_RUN = {
+    "hidden_size": 4,
+    "layers": 1,
+    "attention_heads": 1,
+    "rows_per_head": 5,
+    "row_width": 2,
+    "max_order": 2,
+    "context": 16,
+    "steps": 8,
+    "checkpoint_seconds": 0,
+}
 
 
 def train(out, **options):
@@ -97,9 +109,17 @@ def test_every_saved_step_is_the_model_of_that_step(tmp_path):
     assert losses == pytest.approx({step: curve[step] for step in "234"}, rel=1e-5)
 
 
+def test_a_frozen_run_ends_with_the_loss_of_one_that_never_stopped(tmp_path):
+    out, steps = shutil.copytree(FROZEN / "unfinished-v2", tmp_path / "out"), []
+    options = FROZEN_RUN | {"tokenizer": FROZEN / "unfinished-v2/checkpoint-3/tokenizer.json"}
+    result = gramlet.train(DOCUMENTS, out, **options, progress=lambda done, total: steps.append(done))
+    assert steps == [4, 5, 6, 7, 8]
+    assert result["loss"] == pytest.approx(0.08514, rel=0.01)
+
+
 @pytest.mark.parametrize("in_one_file", [False, True])
 def test_a_run_of_an_earlier_release_goes_on_from_its_weights(in_one_file, tmp_path, capsys):
-    out = shutil.copytree(Path(__file__).parents[1] / "frozen/unfinished-v1", tmp_path / "out")
+    out = shutil.copytree(FROZEN / "unfinished-v1", tmp_path / "out")
     tokenizer = shutil.copy(out / "checkpoint-3/tokenizer.json", tmp_path)
     before = load_file(out / "checkpoint-3/model.safetensors")
     if in_one_file:  # as release 0.1 saved it
@@ -109,15 +129,7 @@ def test_a_run_of_an_earlier_release_goes_on_from_its_weights(in_one_file, tmp_p
             tensors | load_file(*(state / "optimizers").iterdir()), state.with_name("state.safetensors")
         )
         shutil.rmtree(state)
-    sizes = {
-        "hidden_size": 4,
-        "layers": 1,
-        "attention_heads": 1,
-        "rows_per_head": 5,
-        "row_width": 2,
-        "max_order": 2,
-    }
-    options = sizes | {"tokenizer": tokenizer, "context": 16, "steps": 8, "checkpoint_seconds": 0}
+    options = FROZEN_RUN | {"tokenizer": tokenizer}
     with pytest.raises(KeyboardInterrupt):
         gramlet.train(DOCUMENTS, out, **options, progress=stop_at(4))
     assert "earlier release" in capsys.readouterr().err
