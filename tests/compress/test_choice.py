@@ -9,6 +9,7 @@ from tiny_bases import sloping_rows
 
 import gramlet
 from gramlet import GramletError
+from gramlet._codecs.basis import Basis
 from gramlet._compress import choice
 
 SHAPE = 8000, 64
@@ -48,6 +49,27 @@ def test_other_rows_keep_the_plain_code_and_are_never_fitted(draw, rng, tmp_path
     monkeypatch.delattr(choice, "fit_basis")
     manifest = json.loads((compress(draw(rng), tmp_path).path / "manifest.json").read_text())
     assert manifest["tables"][0]["program"] and not manifest["tables"][0]["basis"]
+
+
+@pytest.mark.parametrize("options", [{}, {"bits": 4}, {"ladder": 2}], ids=str)
+def test_a_short_table_gets_a_costly_basis_if_the_plain_code_would_ruin_it(options, rng, tmp_path):
+    rows = rng.normal(size=(1000, 256)) * np.where(np.arange(256) < 4, 30, 1)
+    table = compress(rows, tmp_path, **options)["t"]
+    assert relative_error(table.lookup(np.arange(1000), level=1), rows) < 0.05
+
+
+def test_a_table_that_would_be_lost_is_refused_unless_the_plain_code_is_asked_for(tmp_path):
+    rows = np.eye(64, 2048)  # too short for a basis
+    with pytest.raises(GramletError, match="most of t would be lost"):
+        compress(rows, tmp_path)
+    assert not (tmp_path / "pack").exists()
+    assert relative_error(every_row(compress(rows, tmp_path, basis=False)["t"]), rows) > 0.5
+
+
+def test_a_basis_that_a_faulty_library_fitted_is_refused(rng, tmp_path, monkeypatch):
+    monkeypatch.setattr(Basis, "inverse", lambda basis, inverse=Basis.inverse: -inverse(basis))
+    with pytest.raises(GramletError, match="most of t would be lost"):
+        compress(rng.normal(size=SHAPE), tmp_path, basis=True)
 
 
 def test_a_slope_too_gentle_to_pay_is_tried_and_left(rng, tmp_path):

@@ -11,12 +11,12 @@ import numpy as np
 
 from gramlet._codecs.allocation import least_error
 from gramlet._codecs.basis import MAX_BASIS_WIDTH, Basis
-from gramlet._codecs.catalogue import Format
+from gramlet._codecs.catalogue import MAX_BITS, Format
 from gramlet._codecs.coding import Coding, ExactRows
 from gramlet._codecs.fitting import Spectrum, clip_norms, fit_basis, gram, spectrum_of
 from gramlet._codecs.program import MIN_WIDTH, Means
 from gramlet._compress.centering import choose_means
-from gramlet._compress.outliers import outlier_limit, room_for_outliers
+from gramlet._compress.outliers import gaussian_error, outlier_limit, room_for_outliers
 from gramlet._compress.sensitivity.metric import Metric
 from gramlet._compress.sensitivity.request import Reader
 from gramlet._errors import GramletError
@@ -26,7 +26,8 @@ from gramlet._sources.matrix import Matrix
 from gramlet._sources.sampling import Sample, take_ends, take_sample
 
 WORTHWHILE = 0.1  # the share of the error that a basis must save, after charging for its own bytes
-MOST_OVERHEAD = 1.0  # bits per value; a basis whose matrices would add more is not tried
+MOST_OVERHEAD = 1.0  # bits per value; a basis whose matrices would add more is only a last resort
+MOST_ERROR = 0.5  # with more, most of the table would be lost. One bit per value leaves 0.3 on Gaussian rows
 FITTED_ROWS_PER_COLUMN, MOST_FITTED_VALUES = 16, 2**26
 MAX_MATRIX_BYTES = 2**30
 TRIAL_VALUES, SPARED_ROWS = 2**18, 8  # at most one in SPARED_ROWS sampled rows is held out for trials
@@ -42,6 +43,7 @@ class Choice(NamedTuple):
     coding: Coding
     reading: Reading | None = None
     outlier_limit: float = math.inf  # a row with more relative error is kept exact
+    error: float = 0.0  # of level 1 on the trial rows, in the model's metric if it has one; 0 if not tried
 
 
 class Chooser:
@@ -73,7 +75,7 @@ class Chooser:
             reading = Reading(
                 metric.kind, self.reader_errors(coding), float(f"{limit * self._share_left:.4g}")
             )
-            return self._try(wanted, coding, 0)[0]._replace(reading=reading)
+            return self._try(wanted, coding, 0)[0]._replace(reading=reading, error=reading.errors[0])
         runs = [
             starts
             for starts in dict.fromkeys([(0,), self._matrix.head_starts])
@@ -84,11 +86,14 @@ class Chooser:
             runs = runs or [(0,)]
         else:
             options.append(self._try(wanted, self.plain(wanted), math.log(1 - WORTHWHILE, 4)))
-            runs = runs if runs and self._width >= 2 * MIN_WIDTH and self._looks_uneven else []
+            if self._needs_rescue(wanted, options[0][0]):
+                runs = runs or [(0,)]
+            elif not (runs and self._width >= 2 * MIN_WIDTH and self._looks_uneven):
+                runs = []
         options += [
             self._try(wanted, self._in_basis(wanted, starts), self._overhead(starts)) for starts in runs
         ]
-        return min(options, key=lambda option: option[1])[0]
+        return min(options, key=lambda option: (option[0].error > MOST_ERROR, option[1]))[0]
 
     def without_basis(self, wanted: Format) -> Choice:
         return self._try(wanted, self.plain(wanted), 0)[0]
@@ -114,14 +119,15 @@ class Chooser:
     def _try(self, wanted: Format, coding: Coding, overhead: float) -> tuple[Choice, float]:
         """The choice and its error on the trial rows, after charging for its outliers and `overhead` bits."""
         trial = self._encode(coding, self.trial)
-        choice = Choice(coding, None, outlier_limit(wanted, trial.row_errors))
-        is_outlier = trial.row_errors > choice.outlier_limit
+        limit = outlier_limit(wanted, trial.row_errors)
+        is_outlier = trial.row_errors > limit
+        errors = trial.squares[~is_outlier, 1:].sum(axis=0)
+        choice = Choice(coding, None, limit, float(errors[0] / (trial.squares[:, 0].sum() or 1)))
         outliers = is_outlier.mean() * self._matrix.rows
         if isinstance(coding.code, Basis):
-            outliers += np.count_nonzero(self._encode(coding, self._ends).row_errors > choice.outlier_limit)
+            outliers += np.count_nonzero(self._encode(coding, self._ends).row_errors > limit)
             if outliers > room_for_outliers(coding) / 2:  # the rest of the table may well have more
                 return choice, math.inf
-        errors = trial.squares[~is_outlier, 1:].sum(axis=0)
         weights = DEEPER_WEIGHT ** np.arange(len(errors))
         overhead += outliers / self._matrix.rows * (32 + 64 / self._matrix.width)
         # One more bit per value would cut the error to a quarter.
@@ -140,6 +146,12 @@ class Chooser:
 
     def _is_affordable(self, starts: tuple[int, ...]) -> bool:
         return self._overhead(starts) <= MOST_OVERHEAD and not basis_obstacle(self._matrix, len(starts))
+
+    def _needs_rescue(self, wanted: Format, plain: Choice) -> bool:
+        """Whether the plain code does so badly that even a costly basis may do better."""
+        # A basis makes any rows about Gaussian.
+        affordable = gaussian_error(wanted.level_bits) * 4 ** min(self._overhead((0,)), MAX_BITS)
+        return plain.error > min(affordable, MOST_ERROR) and not basis_obstacle(self._matrix)
 
     def _centered(self, sample: Sample) -> np.ndarray:
         """Center the rows as the encoder does, which is only where that shortens them."""
@@ -191,6 +203,14 @@ class Chooser:
                 spectrum_of(columns, metric.for_fitting(run, index) if metric else None)
                 for index, columns in enumerate(np.hsplit(rows, matrix.slices))
             ]
+
+
+def require_usable(name: str, choice: Choice) -> None:
+    if not choice.error <= MOST_ERROR:
+        raise GramletError(
+            f"most of {name} would be lost: its error would be about {choice.error:.2g}, and the limit is "
+            f"{MOST_ERROR}. Ask for more bits with --bits, or pass --no-basis to accept any error"
+        )
 
 
 def basis_obstacle(matrix: Matrix, runs: int = 1) -> str | None:

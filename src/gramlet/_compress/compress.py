@@ -15,7 +15,7 @@ from gramlet._codecs.basis import MAX_BASIS_WIDTH
 from gramlet._codecs.catalogue import DEFAULT_BITS, Format
 from gramlet._codecs.program import GAIN_BYTES, MAX_WIDTH, MIN_WIDTH
 from gramlet._compress.blocks import encode_tables
-from gramlet._compress.choice import Choice, Chooser, exact_rows_of
+from gramlet._compress.choice import Choice, Chooser, exact_rows_of, require_usable
 from gramlet._compress.design import chooses_bits, design_pack
 from gramlet._compress.drafts import Draft, draft_table, dump_draft, read_draft
 from gramlet._compress.outliers import TooManyOutliersError
@@ -193,6 +193,9 @@ class _Job:
 
     def _write(self, drafts: list[Draft], fit: Fit, threads: int, progress: Progress | None) -> Manifest:
         store, entries = self._checkpoint.store, tuple(draft.entry for draft in drafts)
+        if not fit.cost:  # a KL divergence that was measured says more than the error
+            for entry, choice in drafts:
+                require_usable(entry.name, choice)
         fits = {side_name(index, "fit"): dump_draft(draft, fit) for index, draft in enumerate(drafts)}
         whole = Manifest(store.location, store.revision, entries, fit)
         pack = writer.PackWriter(self._transaction, whole, self._settings, self._versions, fits)

@@ -22,6 +22,11 @@ class TooManyOutliersError(GramletError):
         self.table = table
 
 
+def gaussian_error(bits: float) -> float:
+    """About the error on Gaussian rows. Each bit per value divides it by four."""
+    return RING_ERRORS[2] * 4 ** (2 - bits)
+
+
 def outlier_limit(wanted: Format, sampled_errors: np.ndarray) -> float:
     """The relative error above which a row is an outlier, which is the error expected of half its bits.
 
@@ -29,8 +34,8 @@ def outlier_limit(wanted: Format, sampled_errors: np.ndarray) -> float:
     """
     if wanted.signs or wanted.basis is False:
         return math.inf
-    expected = RING_ERRORS[2] * 4 ** (2 - wanted.level_bits * (wanted.ladder or 1))
     usual = float(np.quantile(sampled_errors, USUAL_QUANTILE)) if len(sampled_errors) else 0.0
+    expected = gaussian_error(wanted.level_bits * (wanted.ladder or 1))
     return max(math.sqrt(expected), USUAL_MARGIN * usual, LEAST_LIMIT)
 
 
