@@ -105,9 +105,7 @@ class Transaction:
         return []
 
     def note(self, entry: Any) -> None:
-        """Record work that a later run need not repeat. After a power cut, the note may exist without the
-        work.
-        """
+        """Record work that a later run need not repeat. A power cut may lose the work and keep the note."""
         add_to_journal(entry, self._journal)
 
     def abandon(self) -> None:
@@ -158,9 +156,7 @@ class Transaction:
         self._recover()
 
     def _entry(self, name: str) -> str:
-        """The entry to replace for `name`. A link to a folder is replaced itself, and never written
-        through.
-        """
+        """The entry to replace for `name`. A link to a folder is replaced, and never written through."""
         above = reversed(Path(name).parents[:-1])
         return next((path.as_posix() for path in above if (self.folder / path).is_symlink()), name)
 
@@ -246,9 +242,7 @@ class Transaction:
                 folder.rmdir()
 
     def _write_receipt(self, text: str) -> None:
-        """Record a finished job. If that fails, a second run finds an existing output and asks to
-        overwrite.
-        """
+        """Record a finished job. If that fails, a second run asks whether to overwrite the output."""
         with suppress(RuntimeError):
             try:
                 self._receipt().parent.mkdir(parents=True, exist_ok=True)
@@ -259,9 +253,7 @@ class Transaction:
                     raise
 
     def _receipt(self) -> Path:
-        """The receipt's path. It is in the user's cache, so that an output's bytes do not depend on
-        the job.
-        """
+        """The receipt's path. It is in the cache, so that an output's bytes do not depend on the job."""
         return user_cache() / "finished" / hashlib.sha256(os.fsencode(self.target.resolve())).hexdigest()
 
 

@@ -19,8 +19,7 @@ from gramlet._sources.tensors import INDEX_SUFFIX, Checkpoint
 from gramlet._util.files import json_object, read_json
 
 ATTACHMENT, VERSION, GGUF_VERSION = "ngram_pack", 1, 2
-# Unmodified loaders run even if a table is missing, but all of them reject an index that lists a missing
-# file.
+# Unmodified loaders run even if a table is missing, but they reject an index that lists a missing file.
 GUARD_TENSOR, GUARD_FILE = "ngram_pack", "tables-are-in-a-pack--load-with-gramlet.safetensors"
 # MLX's loaders ignore that file. But they always reject a config that names a missing Python file.
 CODE, GUARD_CODE = "model_file", "tables-are-in-a-pack--load-with-gramlet.py"

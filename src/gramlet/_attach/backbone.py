@@ -55,9 +55,7 @@ class Backbone:
         return [file for file in (*self.files, *self.unlisted) if not self.is_whole(file)]
 
     def index_metadata(self, size: int) -> dict[str, Any]:
-        """The index's metadata. It names the unlisted files, so that a later job knows that gramlet wrote
-        them.
-        """
+        """The index's metadata. It names the unlisted files, so that later jobs know them as gramlet's."""
         return {"total_size": size, **({UNLISTED: sorted(self.unlisted)} if self.unlisted else {})}
 
     def fingerprint(self) -> str:

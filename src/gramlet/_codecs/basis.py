@@ -77,9 +77,7 @@ class Allocation:
 
     @cached_property
     def places(self) -> list[tuple[Ring, int, int]]:
-        """Each ring, with the byte offsets of its code and its weight. The first ring's weight
-        offset is -1.
-        """
+        """Each ring, with the byte offsets of its code and its weight (-1 for the first ring)."""
         places: list[tuple[Ring, int, int]] = []
         for level, group in itertools.groupby(self.rings, lambda ring: ring.level):
             rings = list(group)

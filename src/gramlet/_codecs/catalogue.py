@@ -89,8 +89,7 @@ class Format:
 
     def code(self, width: int) -> tuple[Program, Search]:
         if self.signs:
-            # The rows are scaled up, so that no value rounds to zero. Restoring the norm would add 11% of
-            # error.
+            # Rows are scaled up, so that no value rounds to zero. Restoring the norm would add 11% of error.
             return replace(SIGNS, weights=SIGN_WEIGHTS[: self.ladder]), Search(127, 8, restore_norm=False)
         bits = int(self.level_bits)
         shortest, *by_effort = WINDOW_BITS[bits]

@@ -40,9 +40,7 @@ def spectrum_of(rows: np.ndarray, metric: np.ndarray | None) -> Spectrum:
 
 
 def clip_norms(rows: np.ndarray, quantile: float) -> np.ndarray:
-    """Divide the rows by this quantile of their norms, and clip longer rows to a norm of 1. Returns
-    float32.
-    """
+    """Divide the rows by this quantile of their norms, as float32, and clip their norms to 1."""
     norms = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
     unit = np.quantile(norms[norms > 0], quantile) if norms.any() else 1
     return np.divide(rows, norms.clip(min=unit)[:, None], out=np.empty(rows.shape, np.float32))

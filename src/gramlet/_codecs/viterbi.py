@@ -69,9 +69,7 @@ def best_symbols(program: Program, search: Search, metrics: Metrics, targets: np
 
 
 class _Trellis:
-    """A window without its first bits (the symbol) is the next state. Without its last, it is the
-    previous.
-    """
+    """A window minus its first symbol is the next state, and minus its last is the previous state."""
 
     def __init__(self, program: Program, metrics: Metrics) -> None:
         self.bits, self.metrics = program.bits, metrics

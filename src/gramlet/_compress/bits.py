@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 
 from gramlet._pack.cost import Cost
 
-# The share of the bound to aim for on held-out text. It leaves a margin, because real text has more rare
-# words.
+# The share of the bound to aim for on held-out text. Real text has more rare words, so it needs a margin.
 TARGET_SHARE = 0.8
 FIRST_BITS = 2.5
 RATES = [sixteenths / 16 for sixteenths in range(16, 97)]

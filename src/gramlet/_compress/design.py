@@ -64,9 +64,7 @@ class _Designer:
         self._notes: list[str] = []
 
     def without_model(self, reason: str | None) -> Design:
-        """Design the pack without running the model. If the model was needed, `reason` says why it cannot
-        run.
-        """
+        """Design the pack without the model. If the model was needed, `reason` says why it cannot run."""
         choices = []
         for matrix in self._matrices:
             reader, wanted = self._request.reader(self._checkpoint, matrix, None), self._wanted

@@ -123,7 +123,7 @@ def evaluate(
             baselines,
             Sweep(bits_read, policies, recompute_gate),
             texts,
-            Questions(known, Path(facts).name if facts else None, prompt),
+            Questions(known, ", ".join(file.name for file in fact_files) or None, prompt),
             max_tokens,
             context,
             max_kl is not None,

@@ -18,8 +18,7 @@ from gramlet._util.arguments import whole_number, whole_numbers
 @dataclass(frozen=True)
 class GgufFamily:
     name: str  # as packs record it
-    # The tables that a GGUF should hold, in order, with their minimum row counts. It is empty for another
-    # family.
+    # The tables that a GGUF should hold, in order, with their minimum row counts; none for another family.
     describe: Callable[[Checkpoint], dict[str, Described]]
     builds: Mapping[str, str]  # by architecture: the earliest llama.cpp that is known to run it on a pack
     readers: Callable[[Checkpoint, str], list[str]] | None = None  # as a `Family` has them

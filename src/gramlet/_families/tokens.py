@@ -31,9 +31,7 @@ def is_token_table(checkpoint: Checkpoint, table: Matrix) -> bool:
 
 
 def is_head(checkpoint: Checkpoint, table: Matrix) -> bool:
-    """Whether the model's logits come from this table. If the checkpoint does not say, assume that
-    they do.
-    """
+    """Whether the model's logits come from this table. It is True if the checkpoint does not say."""
     if not is_token_table(checkpoint, table):
         return False
     if _is_own_head(checkpoint, table.name):

@@ -63,8 +63,7 @@ class Calibration:
         shares = np.clip(bits_read - np.arange(1, len(errors)), 0, 1)  # one level after another
         if policy in WEIGHING_POLICIES and 1 < bits_read < len(errors):
             # The benefit of a level is the score times the error that the level removes. The score is not
-            # squared, because it only estimates the damage. Bisect for the minimum benefit that spends the
-            # budget.
+            # squared, since it only estimates the damage. Bisect for the benefit that spends the budget.
             removed = np.minimum.accumulate(np.maximum(-np.diff(errors), 1e-12))
             low, high = -100.0, 100.0
             for _ in range(60):

@@ -19,6 +19,7 @@ from gramlet._attach.attached import (
 from gramlet._attach.backbone import Backbone
 from gramlet._cards.credit import LEGAL_FILES
 from gramlet._errors import GramletError
+from gramlet._pack.buffers import require_level
 from gramlet._pack.manifest import PACK_FOLDER
 from gramlet._pack.pack import Pack
 from gramlet._pack.placement import under_budget
@@ -178,9 +179,7 @@ def registered_tables(source: Checkpoint, takes_budget: bool = False) -> dict[st
     if (has_budget := registered.get("bits_read") is not None) and not takes_budget:
         raise GramletError(f"a budget applies to n-gram memory, and {source} has none")
     pack = attached_pack(source, level=1 if level == 1 else None)
-    for table in pack.values():
-        if level and level > table.levels:
-            raise GramletError(f"level {level} is out of range: {table.name} has levels 1 to {table.levels}")
+    require_level(level, pack.manifest.tables)
     return {
         name: table.to(placement, deeper=under_budget(placement) if has_budget else None)
         for name, table in pack.items()

@@ -141,9 +141,7 @@ class Repository:
         return with_retries(f"could not {verb} {file} of {self.location} from the Hub", request)
 
     def _address(self, file: str) -> Address:
-        """Resolve a file's address once. This request counts against the Hub's rate limit, and
-        reads do not.
-        """
+        """Resolve a file's address once. Unlike a read, this counts against the Hub's rate limit."""
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
         with self._resolving[file]:

@@ -121,9 +121,7 @@ def split_tiers(levels: int, records: np.ndarray) -> list[np.ndarray]:
 
 
 def gatherer(coding: Coding, tiers: Sequence[Tier | MappedTier], ids: range, shard: bool) -> _native.Table:
-    """A table that serves `ids`. For any other id, a `shard` gives zeros, and otherwise it is an
-    IndexError.
-    """
+    """A table that serves `ids`. Any other id raises an IndexError, or gives zeros in a `shard`."""
     exact_ids, exact_rows = coding.exact or (np.empty(0, np.int64), np.empty(0, np.float32))
     served = ids.start, ids.stop, shard
     return _native.Table(

@@ -80,9 +80,7 @@ class Gatherer:
         )
 
     def lookup(self, out: Tensor, ids: Tensor, levels: Tensor | None, level: int, refining: bool) -> None:
-        """Read each row to its entry in `levels`, or else to `level`, which bounds them. Nothing is
-        checked.
-        """
+        """Read each row up to its entry in `levels`, and at most to `level`. Nothing is checked."""
         operator = torch.ops.gramlet.lookup_in_basis if self._in_basis else torch.ops.gramlet.lookup
         operator.default(out, ids, levels, *self._tensors, self._format, level, refining)
 

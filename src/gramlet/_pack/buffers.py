@@ -4,6 +4,7 @@ This runs for every generated token, so the common case does a few attribute rea
 """
 
 import sys
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -97,6 +98,12 @@ def checked_output(out: Any, shape: tuple[int, ...]) -> tuple[int, int]:
         "out must be a contiguous, writable CPU array of float32, float16 or bfloat16 "
         f"and shape {list(shape)}; it is {given}"
     )
+
+
+def require_level(level: int | None, entries: Iterable[TableEntry]) -> None:
+    for entry in entries:
+        if level and level > entry.levels:
+            raise bad_level(level, entry)
 
 
 def bad_level(level: object, entry: TableEntry) -> GramletError:

@@ -71,9 +71,7 @@ class Written(NamedTuple):
 
 
 def pack_files(folder: Path) -> list[str]:
-    """The files of the pack in `folder`, even if it is damaged. Another program's manifest.json is
-    ignored.
-    """
+    """The files of the pack in `folder`, even a damaged one. Another program's manifest is ignored."""
     names = listing(folder) if folder.is_dir() else []
     files = [name for name in names if DATA_FILE.fullmatch(name)]
     if MANIFEST in names and (files or FORMAT.encode() in (folder / MANIFEST).read_bytes()[:256]):

@@ -25,9 +25,7 @@ class Recipe(ABC):
 
     @abstractmethod
     def commands(self, row: dict[str, Any], placement: str, fits_host: bool) -> list[str]:
-        """The commands, or none if the format cannot be served. `fits_host` says if all of it can
-        be pinned.
-        """
+        """The commands, or none if the format cannot be served. With `fits_host`, it can all be pinned."""
 
     def _shrink(self, size: Sequence[str]) -> tuple[str, ...]:
         return "gramlet", "shrink", self._source, "attached", *size, *self._revision
@@ -38,9 +36,7 @@ class Recipe(ABC):
         return "gramlet", "run", *(("--placement", "ram") if placement == "ram" else ()), *program
 
     def costs(self, row: dict[str, Any], backbone: int) -> dict[str, float]:
-        """The costs of making the attached model. Tables are encoded as they download, before the
-        backbone.
-        """
+        """The costs of making the attached model. Its tables are encoded first, while they download."""
         is_remote = bool(self._checkpoint.store.revision)
         tables, rest = self._table_bytes * is_remote, backbone * is_remote
         return {

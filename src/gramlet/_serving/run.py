@@ -31,9 +31,7 @@ STARTUP = Path(_startup.__file__).parent
 
 
 def _define_operators(torch: object) -> None:
-    """Define the operators that saved graphs name. Either module may still be importing, so only
-    import it.
-    """
+    """Define the operators that saved graphs name. Their modules may be half imported, so use no name."""
     for module in ("operators", "projection"):
         importlib.import_module(f"gramlet._pack.{module}")
 

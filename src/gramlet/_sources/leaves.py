@@ -21,9 +21,7 @@ def matrix_name(tensor: str) -> str:
 
 
 def stored_names(checkpoint: Checkpoint, name: str) -> list[str]:
-    """The tensors that store the matrix `name`, in any quantization, without the module's other
-    parameters.
-    """
+    """The tensors that store the matrix `name` in any quantization, and no other parameters."""
     return [found for found in _spellings(name, (*VALUES, *SCALES, *EXTRAS)) if found in checkpoint.names]
 
 

@@ -26,8 +26,7 @@ DESCRIPTIONS = re.compile(
     r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json|state\.json|tokenizer(_config)?\.json",
     re.IGNORECASE,
 )
-# A folder may be called "my training data". A single string is prose if it has more words, or ends a
-# sentence.
+# A folder may be called "my training data". A string is prose if it has more words or ends a sentence.
 MOST_PATH_WORDS, SENTENCE = 6, re.compile(r"[\n。？！]|\s\S*[.?!][\"')\s]*$")
 FILE_NAME = re.compile(r".*\S\.[A-Za-z]\w{0,7}")
 
@@ -69,9 +68,7 @@ class Text:
         return digest.hexdigest()
 
     def digests(self) -> list[str]:
-        """Short digests by which a pack recognizes this text: one for all of it, and one for each
-        first file.
-        """
+        """Short digests by which a pack recognizes this text: one for all of it, and one per first file."""
         return list(
             dict.fromkeys(own[:16] for own in (self.digest(), *map(file_digest, self.files[:MOST_DIGESTS])))
         )

@@ -29,9 +29,7 @@ def whole_numbers(values: object, name: str, least: int = 0, most: float = math.
 
 
 def path_of(location: Location) -> Path:
-    """Convert to a Path. An empty string, such as an unset shell variable, must not mean the
-    current folder.
-    """
+    """Convert to a Path. An empty string, as from an unset variable, must not mean the current folder."""
     if not os.fspath(location).strip():
         raise GramletError('a path is empty: for the current folder, write "."')
     return Path(location)

@@ -98,9 +98,7 @@ def become(words: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
 
 
 class InheritedPipe:
-    """A pipe to or from a program, which opens `name` like a file. Its `pass_fds` must include
-    `inherited`.
-    """
+    """A pipe to or from a program, which opens `name` as a file. Put `inherited` in its `pass_fds`."""
 
     def __init__(self, mode: str) -> None:
         """`mode` is that of this process's end: "rb" or "wb"."""

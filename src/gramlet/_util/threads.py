@@ -24,9 +24,7 @@ class InterruptibleFuture(Future[Result]):
 
 
 class Workers:
-    """A pool that exits at once. A ThreadPoolExecutor joins its threads, which may be waiting on a
-    timeout.
-    """
+    """A pool that exits at once. A ThreadPoolExecutor would wait for each thread's timeout."""
 
     def __init__(self, threads: int) -> None:
         self._threads, self._unstarted = threads, iter(range(threads))

@@ -122,9 +122,7 @@ def _conflicts(path: Path, sharing: int) -> bool:
 
 
 def plain_path(path: Path) -> Path:
-    """Use the folder's short name, if the drive has one, because many programs read arguments in a
-    code page.
-    """
+    """Use the folder's short name if it has one, because many programs read arguments in a code page."""
     short = ctypes.create_unicode_buffer(2**15)
     if str(path.parent).isascii() or not _kernel.GetShortPathNameW(str(path.parent), short, len(short)):
         return path

@@ -17,9 +17,7 @@ class Metric:
     matrices: np.ndarray  # [runs, slices, width, width], each with a mean eigenvalue of 1
 
     def for_fitting(self, run: int, index: int) -> np.ndarray:
-        """The matrix to fit to. A short text underrates the weak directions, so a metric from text
-        is damped.
-        """
+        """The matrix to fit to. One from text is damped, since a short text underrates weak directions."""
         matrix = self.matrices[run, index]
         if self.kind == "weights":
             return matrix

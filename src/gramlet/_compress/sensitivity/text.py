@@ -70,9 +70,7 @@ class ModelRun:
         return np.pad(_shares(total), [(0, 0), (0, max(0, rows - self._vocabulary))])[:, :rows]
 
     def cost(self, trial: Mapping[str, Rows], max_kl: float | None) -> Cost:
-        """Measure the loss with these rows, on each kind of held-out text. Always pass the same
-        table names.
-        """
+        """The loss with these rows, on each kind of held-out text. Always pass the same table names."""
         if not self._usual:
             self._usual = self._losses({name: partial(_usual_rows, self.probes[name]) for name in trial})
         losses = (Loss(kind, loss, self._usual[kind]) for kind, loss in self._losses(trial).items())

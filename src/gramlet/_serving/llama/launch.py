@@ -96,7 +96,7 @@ class _Models:
         name, served = None, model
         if self.pack:
             name, served = Path(str(model)).stem, on_pack(model, self.pack, self.options, self.progress)
-        self.completed.append(complete(served, self.options, name, is_checked=bool(self.pack)))
+        self.completed.append(complete(served, self.options, name))
         if model.projector and self.program.knows("--mmproj") and self.line.takes_projector:
             self.projectors.append(system.plain_path(model.store.fetch(model.projector).absolute()))
         return str(self.completed[-1].model)

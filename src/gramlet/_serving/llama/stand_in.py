@@ -18,6 +18,7 @@ from gramlet._attach.attached import attached_pack
 from gramlet._attach.gguf import served_rows
 from gramlet._errors import GramletError
 from gramlet._pack import page_checksums
+from gramlet._pack.buffers import require_level
 from gramlet._pack.manifest import MANIFEST, PACK_FOLDER, Manifest, read_manifest
 from gramlet._pack.pack import up_to
 from gramlet._pack.ram import require_ram
@@ -75,22 +76,14 @@ def check_options(options: Options, manifest: Manifest) -> None:
         )
     if options.placement not in (None, "disk", "ram"):
         raise GramletError(f"for llama.cpp the placement must be disk or ram, not {options.placement!r}")
-    for entry in manifest.tables:
-        if options.level and options.level > entry.levels:
-            raise GramletError(
-                f"level {options.level} is out of range: {entry.name} has levels 1 to {entry.levels}"
-            )
+    require_level(options.level, manifest.tables)
     if options.placement == "ram":
         held = up_to(options.stored_level, manifest).tables
         require_ram(f"the pack of {manifest.source}", sum(entry.packed_bytes for entry in held))
 
 
-def complete(
-    model: Checkpoint, options: Options, name: str | None = None, is_checked: bool = False
-) -> Completed:
-    """With `is_checked`, the caller has already called `check_options` for this model's pack."""
-    if not is_checked:
-        check_options(options, read_manifest(model.store.fetch(f"{PACK_FOLDER}/{MANIFEST}").parent))
+def complete(model: Checkpoint, options: Options, name: str | None = None) -> Completed:
+    check_options(options, read_manifest(model.store.fetch(f"{PACK_FOLDER}/{MANIFEST}").parent))
     pack = attached_pack(model, level=options.stored_level)
     entries = pack.manifest.tables
     if options.placement != "ram" and (advice := page_checksums.advice(pack.path, entries)):

@@ -8,7 +8,7 @@ from gramlet._attach.matching import hash_fault, shape_fault
 from gramlet._attach.mlx import mlx_fault
 from gramlet._errors import GramletError
 from gramlet._families.discovery import family_of
-from gramlet._pack.buffers import bad_level
+from gramlet._pack.buffers import require_level
 from gramlet._pack.pack import Pack
 from gramlet._pack.placement import CPU_PLACEMENTS
 from gramlet._pack.table import Table
@@ -37,9 +37,7 @@ class AttachedFolder:
         self.pack = attached_pack(self._checkpoint, level=options.stored_level)
         if fault := mlx_fault(self.pack):
             raise GramletError(f"{path} cannot be loaded: {fault}")
-        for table in self.pack.values():
-            if options.level and options.level > table.levels:
-                raise bad_level(options.level, table.entry)
+        require_level(options.level, self.pack.manifest.tables)
         Backbone(self._checkpoint, self.pack)  # mlx-vlm would ignore a missing file
 
     def __deepcopy__(self, memo: dict[int, object]) -> "AttachedFolder":

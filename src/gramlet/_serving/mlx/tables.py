@@ -34,9 +34,7 @@ def read_rows(table: Table, ids: mx.array, dtype: mx.Dtype, level: int | None = 
 
 
 def replace_tables(model: Any, folder: AttachedFolder) -> Any:
-    """Replace the tables of a new model. Its weights are lazy, so the original tables were never
-    allocated.
-    """
+    """Replace the tables of a new model. Its weights are lazy, so the originals were never allocated."""
     modules = dict(model.named_modules())
     for name in folder.pack:
         path = folder.module_of(name, list(modules))

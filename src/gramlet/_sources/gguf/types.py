@@ -94,7 +94,5 @@ def rounded(rows: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def _joined(rows: np.ndarray) -> np.ndarray:
-    """Join rows into longer ones. The gguf package converts 16 rows per call, so this is 3 to 4
-    times faster.
-    """
+    """Join rows into longer ones, which is 3 to 4 times faster: gguf converts only 16 rows per call."""
     return rows.reshape(math.gcd(len(rows), 256), -1)
