@@ -1,6 +1,5 @@
 """The manual's task pages. Those that need llama.cpp are in engine_tests/llama/test_llama_manual.py."""
 
-import json
 import shutil
 
 import pytest
@@ -46,16 +45,13 @@ def test_adding_memory_to_your_own_model(tmp_path):
 @pytest.fixture
 def with_qwen(world, tmp_path):
     shutil.copytree(world("qwen_exp").model, tmp_path / "MODEL")
-    settings = tmp_path / "MODEL/tokenizer_config.json"
-    template = {"chat_template": "{{ messages[0].content }}", "eos_token": "<eos>"}
-    settings.write_text(json.dumps(json.loads(settings.read_text()) | template))
     write_words(tmp_path / "sample.txt", 0)
     return tmp_path
 
 
 @pytest.mark.page
-def test_using_gaterq(with_qwen):
-    assert "The server says" in check_page("docs/how-to/gaterq.md", with_qwen, margin=1.15)
+def test_using_gaterq(tmp_path):
+    assert "The server says" in check_page("docs/how-to/gaterq.md", tmp_path, margin=1.15)
 
 
 @pytest.mark.page

@@ -50,21 +50,23 @@ def check_page(page, folder, variables=None, *programs, margin=MARGIN):
     return done.stdout
 
 
-def ask_server(command, model):
+def ask_server(command, model, is_chat):
     """Starts the server, prints its answer to one question, and stops it."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     messages = [{"role": "user", "content": "What is the capital of France?"}]
-    body = json.dumps({"model": model, "messages": messages, "max_tokens": 12, "temperature": 0}).encode()
-    url = f"http://127.0.0.1:{port}"
-    request = urllib.request.Request(f"{url}/v1/chat/completions", body, {"Content-Type": "application/json"})
+    question = {"messages": messages} if is_chat else {"prompt": "The capital of France is"}
+    body = json.dumps({"model": model, **question, "max_tokens": 12, "temperature": 0}).encode()
+    url, route = f"http://127.0.0.1:{port}", "chat/completions" if is_chat else "completions"
+    request = urllib.request.Request(f"{url}/v1/{route}", body, {"Content-Type": "application/json"})
     with subprocess.Popen([*shlex.split(command), "--host", "127.0.0.1", "--port", str(port)]) as server:
         try:
             deadline = time.monotonic() + 300
             while not is_up(url):
                 assert server.poll() is None and time.monotonic() < deadline, f"{command} did not start"
                 time.sleep(0.1)
-            answer = json.load(DIRECT.open(request, timeout=300))["choices"][0]["message"]["content"]
+            answer = json.load(DIRECT.open(request, timeout=300))["choices"][0]
+            answer = answer["message"]["content"] if is_chat else answer["text"]
             print(f"\nThe server says: {answer!r}", flush=True)
         finally:
             server.kill()
@@ -86,7 +88,7 @@ def run_blocks(page):
             sys.stdout.flush()
         for command in code.replace("\\\n", " ").splitlines() if language == "sh" else ():
             if server := SERVER.match(command):
-                ask_server(command, server[1] or "model")
+                ask_server(command, server[1] or "model", "/v1/completions" not in page.read_text())
             elif not NOT_RUN.search(command):
                 subprocess.run(command, shell=True, check=True)
 

@@ -1,6 +1,7 @@
 """The gramlet command: arguments, progress and messages."""
 
 import io
+import os
 import re
 import sys
 import warnings
@@ -101,6 +102,9 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")  # for letters that its encoding lacks
     is_run = sys.argv[1:2] == ["run"]
+    if not is_run and "OMP_WAIT_POLICY" not in os.environ:
+        # torch's idle threads would spin 100 times as long, and starve each other on a busy machine.
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     try:
         own = [] if is_run else sys.argv[1:]
         if any(word == "" or re.fullmatch(r"--[\w-]+=", word) for word in own):  # as a path it would be "."
