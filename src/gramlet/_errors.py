@@ -1,5 +1,7 @@
 """The errors that gramlet raises on purpose. Each carries one message that names its cause."""
 
+OVERWRITE = "pass --overwrite (overwrite=True in Python)"
+
 
 class GramletError(Exception):
     """The error that gramlet raises for bad input, a damaged file, or a problem on this machine.

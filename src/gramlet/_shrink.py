@@ -15,7 +15,7 @@ from gramlet._attach.mlx import is_for_mlx, mlx_fault
 from gramlet._attach.opening import inspect
 from gramlet._codecs.catalogue import Format
 from gramlet._compress.compress import compress, record_bytes, source_tables
-from gramlet._errors import GramletError
+from gramlet._errors import OVERWRITE, GramletError
 from gramlet._llama.program import server_fault
 from gramlet._pack.manifest import PACK_FOLDER
 from gramlet._sources.models import require_config
@@ -87,7 +87,7 @@ def shrink(
         earlier = Earlier([name for own in earlier_attached(transaction.folder) for name in own])
         transaction.check((), earlier)
         if earlier.outdated and not overwrite:
-            raise GramletError(f"{out} already holds an attached model: pass --overwrite to replace it")
+            raise GramletError(f"{out} already holds an attached model: {OVERWRITE} to replace it")
         if not earlier.outdated and (others := visible_files(transaction.folder)):
             raise GramletError(f"{out} already holds {others[0]}: name a new or empty folder")
 

@@ -38,8 +38,8 @@ def test_counts_mean_the_same_in_every_form(saved):
         ({"w3": 1, 4: 2}, "keyed by ids or by tokens"),
         (COUNTS / COUNTS.sum(), "an integer from 0"),
         (-COUNTS, "an integer from 0"),
-        ("counts.json", "only 1 tokens were ever counted"),
-        (np.zeros(64), "only 0 tokens were ever counted"),
+        ("counts.json", "the text has only 1[.]"),
+        (np.zeros(64), "the text has only 0"),
     ],
 )
 def test_bad_counts_are_named(saved, counts, message):

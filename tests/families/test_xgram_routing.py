@@ -115,5 +115,5 @@ def test_a_table_needs_its_vip_rows_and_a_row_for_each_bucket():
     assert table_rows(XGramConfig(), 1664) == 832
     with pytest.raises(GramletError, match=r"too small.*gives 831 rows.*need 832"):
         table_rows(XGramConfig(), 1663)
-    with pytest.raises(GramletError, match="only 3 tokens were ever counted"):
+    with pytest.raises(GramletError, match="the text has only 3"):
         balance_buckets(XGramConfig(), np.bincount([1, 2, 2, 9], minlength=4000))

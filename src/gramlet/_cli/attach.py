@@ -12,6 +12,7 @@ from gramlet._attach.mlx import is_for_mlx, mlx_fault
 from gramlet._cli.display import command_line, meter, print_next
 from gramlet._cli.options import FirstLevel, PackPath, Revision
 from gramlet._families.discovery import FAMILIES
+from gramlet._pack.manifest import CALIBRATIONS, PACK_FOLDER
 from gramlet._sources.config import DECODER_TYPE, ENGRAM_ADAPTER, XGRAM_ADAPTER, setting
 from gramlet._sources.gguf.splits import ATTACHED_MODEL
 from gramlet._sources.tensors import Checkpoint
@@ -66,6 +67,11 @@ def ways_to_use(out: Path) -> list[tuple[str, str]]:
         return [("embed text", f"gramlet.register(); sentence_transformers.SentenceTransformer({name})")]
     serving = "serve it", command_line("run", "transformers", "serve", out)
     if config.get("model_type") in (DECODER_TYPE, ENGRAM_ADAPTER, XGRAM_ADAPTER):
+        if any((out / PACK_FOLDER).glob(CALIBRATIONS)):
+            return [
+                ("load it", f"gramlet.load_model({name}, bits_read=BUDGET)"),
+                ("serve it", command_line("run", "--bits-read", "BUDGET", "transformers", "serve", out)),
+            ]
         return [loading, serving]
     if config.get("is_encoder_decoder"):
         return [loading]

@@ -23,8 +23,9 @@ def inspect(
 
 
 def print_pack(report: dict[str, Any]) -> None:
+    error = "error by level" if any(len(t["level_errors"]) > 1 for t in report["tables"]) else "error"
     print_table(
-        ("table", "rows", "width", "codec", "bits", "size", "error", "worst row"),
+        ("table", "rows", "width", "codec", "bits", "size", error, "worst row"),
         (
             (
                 *shape_cells(t),

@@ -20,7 +20,7 @@ from gramlet._compress.design import chooses_bits, design_pack
 from gramlet._compress.drafts import Draft, draft_table, dump_draft, read_draft
 from gramlet._compress.outliers import TooManyOutliersError
 from gramlet._compress.sensitivity.request import Reader, ReaderRequest
-from gramlet._errors import GramletError
+from gramlet._errors import OVERWRITE, GramletError
 from gramlet._families.discovery import find_tables
 from gramlet._families.tokens import is_token_table
 from gramlet._kernels import cpu
@@ -168,9 +168,9 @@ class _Job:
         transaction, folder = self._transaction, self._transaction.folder
         earlier = Earlier([*writer.pack_files(folder), *card_files(folder)])
         if manifest.MANIFEST in earlier.outdated and not overwrite:
-            raise GramletError(f"{folder} already holds a pack: pass --overwrite to replace it")
+            raise GramletError(f"the folder {folder} already holds a pack: {OVERWRITE} to replace it")
         if not (overwrite or transaction.job) and (others := visible_files(folder)):
-            raise GramletError(f"{folder} already holds {others[0]}: name a new folder, or pass --overwrite")
+            raise GramletError(f"{folder} already holds {others[0]}: name a new folder, or {OVERWRITE}")
         transaction.check([manifest.MANIFEST], earlier)
         begun = sum(system.bytes_on_disk(path.stat()) for path in transaction.draft.glob("*.safetensors"))
         require_space(folder, sum(record_bytes(matrix, self._wanted) for matrix in self._matrices) - begun)

@@ -9,7 +9,7 @@ from gramlet._attach.opening import open_with_model
 from gramlet._decompress.to_checkpoint import whole_checkpoint
 from gramlet._decompress.to_gguf import as_gguf
 from gramlet._decompress.to_safetensors import Decoded, tables_alone, writable
-from gramlet._errors import GramletError
+from gramlet._errors import OVERWRITE, GramletError
 from gramlet._sources.gguf.splits import is_gguf
 from gramlet._sources.index import UNSHARDED
 from gramlet._transaction import Earlier, Transaction
@@ -92,7 +92,7 @@ def decompress(
             earlier = _earlier_file(target) if is_file else earlier_decoded(target)
             transaction.check(output.files, earlier)
             if earlier.outdated and not overwrite:
-                raise GramletError(f"{target} exists: pass --overwrite to replace it")
+                raise GramletError(f"{target} exists: {OVERWRITE} to replace it")
             assemble(output, transaction, earlier, progress)
 
 

@@ -81,12 +81,15 @@ def calibrate(
         )
 
     tokenizer = load_tokenizer(source)
-    items = text_items(texts, tokenizer, window_length(source, context, max_tokens), max_tokens)
+    length = window_length(source, context, max_tokens)
+    items = text_items(texts, tokenizer, length, max_tokens)
     # One half of the text counts rows. The other half is scored against those counts, like later text.
     halves = [Workload(items[start::2], integer(source.config, "vocab_size")) for start in (0, 1)]
     if min(half.tokens for half in halves) < MIN_TOKENS:
-        found = sum(half.tokens for half in halves)
-        raise GramletError(f"{found:,} tokens are too few to calibrate on: give several windows of text")
+        raise GramletError(
+            f"{sum(half.tokens for half in halves):,} tokens are too few to calibrate on: give about "
+            f"{2 * (MIN_TOKENS + length):,} or more"
+        )
 
     model = loading.load(source, opened, dtype=dtype, device_map=device_map)
     sites, trial = require_sites(model, opened), BudgetTrial(source, opened)

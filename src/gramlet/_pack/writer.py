@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gramlet._codecs.coding import ExactRows
-from gramlet._errors import GramletError
+from gramlet._errors import OVERWRITE, GramletError
 from gramlet._kernels.cpu import Encoded, split_tiers
 from gramlet._pack import page_checksums, parts
 from gramlet._pack.manifest import (
@@ -44,7 +44,7 @@ class OtherJobError(GramletError):
     def __init__(self, transaction: Transaction, difference: str = OTHER_TABLES) -> None:
         transaction.is_resumable = True
         super().__init__(
-            f"{transaction.folder} holds an unfinished pack {difference}, or pass --overwrite to start again"
+            f"{transaction.folder} holds an unfinished pack {difference}, or {OVERWRITE} to start again"
         )
 
 

@@ -40,14 +40,17 @@ class Routes(NamedTuple):
 def table_rows(config: XGramConfig, vocabulary: int) -> int:
     if not config.hashing:
         return vocabulary
-    if config.vip_tokens >= vocabulary:
-        raise GramletError(f"vip_tokens is {config.vip_tokens:,}, but the vocabulary has only {vocabulary:,}")
     rows, needed = int(config.table_ratio * vocabulary), _reserved_rows(config) + config.buckets
+    remedy = "In the XGramConfig, set hashing=False to give each token its own row, or"
+    if config.vip_tokens >= vocabulary:
+        raise GramletError(
+            f"vip_tokens is {config.vip_tokens:,}, but the vocabulary has only {vocabulary:,} tokens. "
+            f"{remedy} lower vip_tokens"
+        )
     if rows < needed:
         raise GramletError(
-            f"the table is too small: table_ratio {config.table_ratio} of {vocabulary:,} tokens gives "
-            f"{rows:,} rows, and {config.vip_tokens:,} VIP tokens with {config.aliases} aliases each and "
-            f"{config.buckets} buckets need {needed:,}. Raise table_ratio, or lower vip_tokens or buckets"
+            f"the table is too small: X-GRAM's settings need {needed:,} rows, but a vocabulary of "
+            f"{vocabulary:,} tokens gives only {rows:,}. {remedy} raise table_ratio from {config.table_ratio}"
         )
     return rows
 
@@ -78,8 +81,8 @@ def balance_buckets(config: XGramConfig, counts: np.ndarray) -> np.ndarray:
     tail = np.sort(counts)[::-1][config.vip_tokens :].astype(np.float64)
     if not tail.any():
         raise GramletError(
-            f"only {np.count_nonzero(counts):,} tokens were ever counted, and all are among the "
-            f"{config.vip_tokens:,} VIP tokens: count more text, or lower vip_tokens"
+            f"X-GRAM needs more than {config.vip_tokens:,} different tokens, and the text has only "
+            f"{np.count_nonzero(counts):,}. Pass more text, or set a lower vip_tokens in the XGramConfig"
         )
     rows = (table_rows(config, len(counts)) - _reserved_rows(config)) // config.buckets
     if rows >= LEAST_HASHED_ROWS and rows.bit_count() == 1 and len(tail) > rows * config.buckets:
