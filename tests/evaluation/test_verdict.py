@@ -144,12 +144,12 @@ def test_a_ladder_is_limited_as_a_whole_and_at_the_budgets_asked_for(world):
             0.03,
             0.05,
             None,
-            "is good: its KL is 0.03 on the text, which is within Q4_0's 0.05 and the limit",
+            "is good. Its KL is 0.03 on the text, which is below Q4_0's 0.05 and the limit",
         ),
         (0.07, 0.05, None, "is usable, but worse than Q4_0"),
-        (0.2, 2.5, None, "harms the model: its KL is 0.2 on the text, which exceeds the limit of 0.1"),
-        (0.07, None, None, "is good: its KL is 0.07 on the text, which is within the limit of 0.1"),
-        (0.2, 0.05, 0.3, "is good: its KL is 0.2 on the text, which is within the limit of 0.3"),
+        (0.2, 2.5, None, "harms the model. Its KL is 0.2 on the text, which is above the limit of 0.1"),
+        (0.07, None, None, "is good. Its KL is 0.07 on the text, which is below the limit of 0.1"),
+        (0.2, 0.05, 0.3, "is good. Its KL is 0.2 on the text, which is below the limit of 0.3"),
     ],
 )
 def test_the_judgement_is_by_both_q4_0_and_the_limit(pack, usual, max_kl, sentence):

@@ -38,7 +38,7 @@ def attached_card(manifest: Manifest, credit: Credit, *, resaved: bool = False) 
     usage = _python(f'model = gramlet.load_model("{HERE}")')
     tools = (
         f"{ANYWHERE} After `gramlet.register()`, transformers' own `from_pretrained` loads the model too. "
-        "To use it in an existing program, start the program with `gramlet run`."
+        f"To use it in an existing program, start the program with `gramlet run`. {INSTALLING}"
     )
     paragraphs = [summary, *_tables(manifest), usage, tools]
     return Card("A model on a gramlet pack", paragraphs, credit, None if resaved else "quantized", None)
@@ -101,7 +101,7 @@ def trained_card(memory: str, parameters: int, in_tables: int) -> Card:
 def _tables(manifest: Manifest) -> list[str]:
     rows = [
         f"| {quoted(t.name)} | {t.rows:,} × {t.width:,} | {format_bytes(t.origin.stored_bytes)} "
-        f"| {format_bytes(t.packed_bytes)} | {t.level_bits * t.levels:.3g} | {t.error:.4f} "
+        f"| {format_bytes(t.packed_bytes)} | {8 * t.packed_bytes / (t.rows * t.width):.3g} | {t.error:.4f} "
         f"| {'' if t.worst_error is None else format(t.worst_error, '.3f')} |"
         for t in manifest.tables
     ]

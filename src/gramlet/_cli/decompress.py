@@ -33,4 +33,4 @@ def decompress(
     arguments = dict(locals())
     with meter("decompressing", "bytes" if is_gguf(out) else "rows") as progress:
         gramlet.decompress(**arguments, progress=progress)
-    print(f"Wrote {out}. It loads without gramlet, and its rows have the same error as the pack's.")
+    print(f"Wrote {out}. Reading it does not need gramlet. Its quality is that of the pack.")

@@ -97,10 +97,11 @@ def evaluate(
         attaching = "serve it", command_line("attach", checkpoint, pack[0], "attached", *pinned)
         is_attached = is_attached_folder(model) or (model / ATTACHED_MODEL).exists()
         print_next(*ways_to_use(model) if is_attached else [attaching])
-    elif good := [
-        name for name, own in results.get("judgements", {}).items() if not (pack or own["harmful"])
-    ]:
-        print_next(("shrink it", command_line("shrink", checkpoint, "small", *good[0].split(), *pinned)))
+    elif not pack:
+        judged = results.get("judgements", {})
+        good = [name for name, own in judged.items() if own["passed"]]
+        for name in (good or [name for name, own in judged.items() if not own["harmful"]])[:1]:
+            print_next(("shrink it", command_line("shrink", checkpoint, "attached", *name.split(), *pinned)))
 
 
 def print_results(results: Results) -> None:

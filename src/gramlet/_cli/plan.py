@@ -73,17 +73,8 @@ def plan(
         print(json.dumps(report, indent=1))
         return
     print_table(
-        ("table", "rows", "width", "stored as", "size", "means", "zero rows"),
-        (
-            (
-                *shape_cells(t),
-                t["source_dtype"],
-                format_bytes(t["source_bytes"]),
-                str(t["means"]),
-                f"{t['zero_rows']:.1%}",
-            )
-            for t in report["tables"]
-        ),
+        ("table", "rows", "width", "stored as", "size"),
+        ((*shape_cells(t), t["source_dtype"], format_bytes(t["source_bytes"])) for t in report["tables"]),
     )
     print_paragraph(
         f"\nThe encoding times are for {describe_kernels(report['threads'])}, and do not include reading "
@@ -121,6 +112,8 @@ def _print_formats(report: dict[str, Any]) -> None:
         title: cells for title, cell in columns.items() if any(cells := list(map(cell, report["formats"])))
     }
     print_table(list(shown), zip(*shown.values(), strict=True))
+    if "level 1" in shown:
+        print("Level 1 is the part of a ladder that GateRQ keeps in fast memory.")
     if "weighted error" in shown:
         print("The weighted error counts each direction by how much it matters to the model.")
 
@@ -168,12 +161,12 @@ def _print_fit(fit: dict[str, Any]) -> None:
     if machine.unified:
         columns["in memory"] = lambda option: _if_any(option["host_bytes"])
         columns["left"] = lambda option: _if_any(machine.host_bytes - option["host_bytes"])
-        columns["frees"] = lambda option: _if_any(option["freed_bytes"])
+        columns["saves"] = lambda option: _if_any(option["freed_bytes"])
     else:
         columns["per GPU"] = lambda option: _if_any(option["gpu_bytes"])
         columns["left per GPU"] = lambda option: _if_any(option["gpu_free_bytes"])
         columns["host"] = lambda option: _if_any(option["host_bytes"])
-        columns["frees"] = _freed
+        columns["saves"] = _freed
     shown = {title: cells for title, cell in columns.items() if any(cells := list(map(cell, options)))}
     print_table(list(shown), zip(*shown.values(), strict=True))
     if machine.unified:
@@ -188,7 +181,8 @@ def _print_fit(fit: dict[str, Any]) -> None:
     if not (suggested := [option for option in options if option["suggested"]]):
         print("No pack fits this machine.")
     for option in suggested:
-        print(f"\nFor {option['flags']} in {_placement(option)}:", *option["commands"], sep="\n  ")
+        title = f"\nRecommended: {option['flags']}, with the placement {_placement(option)}"
+        print(title, *option["commands"], sep="\n  ")
         print_paragraph(_describe_costs(option["costs"]))
 
 

@@ -24,7 +24,7 @@ def run(
         str | None,
         Option(
             help="The folder or Hub id of a pack to use with the ordinary GGUF that llama.cpp's -hf or -m "
-            "names."
+            "names. A copy of its other weights is stored in the Hugging Face cache."
         ),
     ] = None,
     placement: Annotated[

@@ -55,17 +55,15 @@ class Cost:
         return loss.pack / max(loss.bound(self.max_kl), LEAST_BOUND)
 
     def verdict(self) -> str:
-        """The verdict, as one sentence."""
-        loss, limit = self.worst, self.limit
-        where = f"on {loss.text}" + (", where it does worst" if self.losses[1:] else "")
-        found = f"its {self.measure} is {loss.pack:.3g} {where}"
+        """The verdict, in plain sentences."""
+        loss = max(self.losses, key=lambda loss: loss.pack) if self.is_harmful else self.worst
+        found, limit = f"Its {self.measure} is {loss.pack:.3g} on {loss.text}", f"the limit of {self.limit:g}"
         usual = None if loss.usual is None else f"{USUAL_TYPE}'s {loss.usual:.3g}"
         if self.share_of_bound <= 1:
             bounds = [usual] if usual and self.max_kl is None else []
-            bounds += [f"the limit of {limit:g}"] if self.measure == "KL" or not bounds else []
-            return f"The pack is good: {found}, which is within {' and '.join(bounds)}."
+            bounds += [limit] if self.measure == "KL" or not bounds else []
+            others = " It also passes on every other kind of text." if self.losses[1:] else ""
+            return f"The pack is good. {found}, which is below {' and '.join(bounds)}.{others}"
         if self.is_harmful:
-            most = max(self.losses, key=lambda loss: loss.pack)
-            found = f"its {self.measure} is {most.pack:.3g} on {most.text}"
-            return f"The pack harms the model: {found}, which exceeds the limit of {limit:g}."
-        return f"The pack is usable, but worse than {USUAL_TYPE}: {found}, compared with {usual}."
+            return f"The pack harms the model. {found}, which is above {limit}."
+        return f"The pack is usable, but worse than {USUAL_TYPE}. {found}, which is above {usual}."

@@ -240,7 +240,7 @@ def _advice(
         advice = "Compare the formats by their weighted error. Start with this command"
     elif all(has_readers(checkpoint, matrix) for matrix in matrices):
         advice, command = (
-            "A table that is fitted to its model does less harm at the same size",
+            "Fitting a table to its model often does less harm at the same size. Compare both with `eval`",
             [*command, "--for-model"],
         )
     else:
