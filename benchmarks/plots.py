@@ -19,7 +19,7 @@ from gramlet._util.files import read_json
 
 IMAGES = Path(__file__).parents[1] / "docs/images"
 GREY, GREEN = "#666666", "#009e73"
-ISAS = {"avx2": "AVX2", "avx512": "AVX-512"}
+ISAS = {"avx2": "AVX2", "avx512": "AVX-512", "neon": "NEON"}
 MEMORIES = {
     "none": ("no memory", GREY),
     "engram": ("Engram", GREEN),
@@ -46,50 +46,51 @@ def size_and_quality(figure: Figure) -> None:
         _label(
             axes, label, (bits[0], kl[0] * (1.2 if marks in ("o-", "D") else 1)), colour, "Q4_0" in prefixes
         )
-    axes.set(xlabel="bits a value, all included (the original has 16)", ylabel="KL from the original model")
+    axes.set(
+        xlabel="bits per value, with all overhead (the original has 16)", ylabel="KL from the original model"
+    )
     axes.set(title="SmolLM2-135M's embedding: lower left is better", xlim=(1.9, 4.7))
     _log_y(axes, (0.003, 0.01, 0.03, 0.1, 0.3, 1))
 
 
 def encoding(figure: Figure) -> None:
-    figure.set_size_inches(8, 6.4)
-    for axes, (isa, title) in zip(figure.subplots(2, sharex=True), ISAS.items(), strict=True):
-        for method in read_json(RESULTS / f"codec-{isa}.json")["tradeoff"]:
+    measured = _codec_results("tradeoff")
+    figure.set_size_inches(8, 3.4 * len(measured))
+    panels = figure.subplots(len(measured), sharex=True, squeeze=False).flat
+    for axes, (title, methods) in zip(panels, measured.items(), strict=True):
+        for method in methods:
             rate, _, bits, _ = method["detail"].replace(",", "").split()
             point, maker = (float(rate), method["value"]), method["what"].split()[0]
             colour = {"CP": PACK_COLOR, "ggml": GGML_COLOR}.get(maker, GREY)
             axes.plot(*point, "o", color=colour)
             label = method["what"] + f", {bits} bits" * (maker != "CP")
             _label(axes, label, point, colour, leftwards=maker in ("ggml", "torch"))
-        axes.set(ylabel="error", title=f"{title}. CP has 2.06 bits a value; lower right is better")
+        axes.set(ylabel="error", title=f"{title}. CP has 2.06 bits per value; lower right is better")
         axes.margins(0.04, 0.1)
         _log_y(axes, (0.06, 0.08, 0.1, 0.2, 0.3))
-    axes.set(xlabel="rows of 256 encoded a second, on one thread", xscale="log")
+    axes.set(xlabel="rows of width 256 encoded per second, on one thread", xscale="log")
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
 
 
 def lookup(figure: Figure) -> None:
     figure.set_size_inches(8, 3.2)
-    axes = figure.subplots()
-    for place, (isa, colour) in enumerate(zip(ISAS, (GREEN, PACK_COLOR), strict=True)):
-        own = [
-            f for f in read_json(RESULTS / f"codec-{isa}.json")["lookup"] if f["what"].endswith("speed-up")
-        ]
-        axes.bar(
-            np.arange(len(own)) + 0.4 * place, [f["value"] for f in own], 0.4, color=colour, label=ISAS[isa]
-        )
+    axes, measured = figure.subplots(), _codec_results("lookup")
+    width = 0.8 / len(measured)
+    for place, (isa, figures) in enumerate(measured.items()):
+        own = [f for f in figures if f["what"].endswith("speed-up")]
+        axes.bar(np.arange(len(own)) + width * place, [f["value"] for f in own], width, label=isa)
     labels = [f["what"].partition(":")[0].replace(", ", "\n") for f in own]
-    axes.set_xticks(np.arange(len(own)) + 0.2, labels, fontsize=7.5)
+    axes.set_xticks(np.arange(len(own)) + 0.4 - width / 2, labels, fontsize=7.5)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.margins(0.02, 0.2)
-    axes.set(ylabel="speed-up", title="Lookups against torch.index_select on the uncompressed table")
+    axes.set(ylabel="speedup", title="Lookups compared with torch.index_select on the uncompressed table")
     axes.legend(frameon=False, ncols=2)
 
 
 def gaterq(figure: Figure) -> None:
     figure.set_size_inches(8, 5.6)
     grid = figure.subplots(2, 2, sharex=True, sharey=True)
-    kinds = {"level": ("s:", "one level for all"), "damage": ("o-", "by the gate")}
+    kinds = {"level": ("s:", "same level for all"), "damage": ("o-", "with a budget")}
     for row, family in zip(grid, ("engram", "qwen"), strict=True):
         for axes, gates in zip(row, ("sparse", "dense"), strict=True):
             runs = list(map(read_json, sorted(RESULTS.glob(f"gaterq/{family}-{gates}-?-budgets.json"))))
@@ -116,10 +117,10 @@ def growth(figure: Figure) -> None:
             gaps.plot(millions, loss - plain, color=colour, linewidth=1)
     curves.set(
         xlabel="millions of tokens",
-        title="Held-out loss, a line for each seed",
+        title="Held-out loss, with one line per seed",
         ylabel="nats",
     )
-    gaps.set(xlabel="millions of tokens", title="The same, less that of no memory")
+    gaps.set(xlabel="millions of tokens", title="Change from the model without memory")
     curves.legend(frameon=False)
 
 
@@ -134,15 +135,22 @@ def facts(figure: Figure) -> None:
         axes.plot(
             rises, [100 * run["recall"]["taught"]["value"] for run in runs], "o", color=colour, label=name
         )
-    axes.plot(0, 100 * base["recall"]["taught"]["value"], "x", color=GREY, label="untaught")
+    axes.plot(0, 100 * base["recall"]["taught"]["value"], "x", color=GREY, label="no training")
     axes.set_xscale("symlog", linthresh=0.01)
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-    axes.set(xlabel="rise in loss on prose, in nats", ylabel="facts recalled, %", ylim=(0, 105))
+    axes.set(xlabel="increase in loss on prose, in nats", ylabel="facts recalled, %", ylim=(0, 105))
     axes.set_title("distilgpt2, taught 2,000 facts at several learning rates: upper left is better")
     axes.legend(loc="center left")
 
 
 PLOTS: list[Callable[[Figure], None]] = [size_and_quality, encoding, lookup, gaterq, growth, facts]
+
+
+def _codec_results(section: str) -> dict[str, Any]:
+    """The figures of each instruction set that this section was measured on."""
+    files = {title: RESULTS / f"codec-{isa}.json" for isa, title in ISAS.items()}
+    results = {title: read_json(file) for title, file in files.items() if file.exists()}
+    return {title: own[section] for title, own in results.items() if section in own}
 
 
 def _kl_by_bits_read(workload: dict[str, Any], kind: str) -> list[tuple[float, float]]:
