@@ -18,10 +18,11 @@ from gramlet._evaluation.plots import GGML_COLOR, PACK_COLOR, STYLE
 from gramlet._util.files import read_json
 
 IMAGES = Path(__file__).parents[1] / "docs/images"
-GREY, GREEN = "#666666", "#009e73"
+GRAY, GREEN = "#666666", "#009e73"
 ISAS = {"avx2": "AVX2", "avx512": "AVX-512", "neon": "NEON"}
+LABEL_SIDES = {"left": ((-7, 0), "right"), "right": ((7, 0), "left"), "below": ((0, -10), "center")}
 MEMORIES = {
-    "none": ("no memory", GREY),
+    "none": ("no memory", GRAY),
     "engram": ("Engram", GREEN),
     "xgram": ("X-GRAM", PACK_COLOR),
     "token-table": ("plain token table", GGML_COLOR),
@@ -36,15 +37,15 @@ def size_and_quality(figure: Figure) -> None:
     series = {
         ("bits", "pack"): ("gramlet, fitted to the model", PACK_COLOR, "o-"),
         ("pack",): ("the default", PACK_COLOR, "D"),
-        ("plain",): ("gramlet, with --no-basis --bits 2", GREY, "o"),
+        ("plain",): ("gramlet, with --no-basis --bits 2", GRAY, "o"),
         ("Q4_0",): ("llama.cpp's Q4_0", GGML_COLOR, "s"),
     }
-    for prefixes, (label, colour, marks) in series.items():
+    for prefixes, (label, color, marks) in series.items():
         own = [variant for variant in variants if variant["name"].startswith(prefixes)]
         bits, kl = [v["bits_per_value"] for v in own], [v["loss"]["value"] for v in own]
-        axes.plot(bits, kl, marks, color=colour)
+        axes.plot(bits, kl, marks, color=color)
         _label(
-            axes, label, (bits[0], kl[0] * (1.2 if marks in ("o-", "D") else 1)), colour, "Q4_0" in prefixes
+            axes, label, (bits[0], kl[0] * (1.2 if marks in ("o-", "D") else 1)), color, "Q4_0" in prefixes
         )
     axes.set(
         xlabel="bits per value, with all overhead (the original has 16)", ylabel="KL from the original model"
@@ -61,10 +62,10 @@ def encoding(figure: Figure) -> None:
         for method in methods:
             rate, _, bits, _ = method["detail"].replace(",", "").split()
             point, maker = (float(rate), method["value"]), method["what"].split()[0]
-            colour = {"CP": PACK_COLOR, "ggml": GGML_COLOR}.get(maker, GREY)
-            axes.plot(*point, "o", color=colour)
+            color = {"CP": PACK_COLOR, "ggml": GGML_COLOR}.get(maker, GRAY)
+            axes.plot(*point, "o", color=color)
             label = method["what"] + f", {bits} bits" * (maker != "CP")
-            _label(axes, label, point, colour, leftwards=maker in ("ggml", "torch"))
+            _label(axes, label, point, color, {"CP": "below", "faiss": "right"}.get(maker, "left"))
         axes.set(ylabel="error", title=f"{title}. CP has 2.06 bits per value; lower right is better")
         axes.margins(0.04, 0.1)
         _log_y(axes, (0.06, 0.08, 0.1, 0.2, 0.3))
@@ -94,10 +95,10 @@ def gaterq(figure: Figure) -> None:
     for row, family in zip(grid, ("engram", "qwen"), strict=True):
         for axes, gates in zip(row, ("sparse", "dense"), strict=True):
             runs = list(map(read_json, sorted(RESULTS.glob(f"gaterq/{family}-{gates}-?-budgets.json"))))
-            for workload, colour in (("facts", PACK_COLOR), ("text", GREEN)):
+            for workload, color in (("facts", PACK_COLOR), ("text", GREEN)):
                 for kind, (marks, how) in kinds.items():
                     mean = np.mean([_kl_by_bits_read(run[workload], kind) for run in runs], axis=0)
-                    axes.plot(*mean.T, marks, color=colour, label=f"{workload}, {how}", ms=4)
+                    axes.plot(*mean.T, marks, color=color, label=f"{workload}, {how}", ms=4)
             axes.set_title(f"{family.title()}, {gates} gates")
             _log_y(axes, (0.0003, 0.001, 0.003, 0.01, 0.03))
     grid[0, 1].legend(frameon=False)
@@ -109,12 +110,12 @@ def growth(figure: Figure) -> None:
     figure.set_size_inches(8, 3.6)
     (curves, gaps), arms = figure.subplots(1, 2), read_json(RESULTS / "xgram-long.json")["arms"]
     for arm in [arm for arm in MEMORIES if arm in arms]:
-        name, colour = MEMORIES[arm]
+        name, color = MEMORIES[arm]
         for seed, run in arms[arm]["runs"].items():
             millions = np.array(list(run["curve"]), float) / 1e6
             loss, plain = (np.array(list(own["curve"].values())) for own in (run, arms["none"]["runs"][seed]))
-            curves.plot(millions, loss, color=colour, linewidth=1, label=name if seed == "0" else None)
-            gaps.plot(millions, loss - plain, color=colour, linewidth=1)
+            curves.plot(millions, loss, color=color, linewidth=1, label=name if seed == "0" else None)
+            gaps.plot(millions, loss - plain, color=color, linewidth=1)
     curves.set(
         xlabel="millions of tokens",
         title="Held-out loss, with one line per seed",
@@ -129,13 +130,13 @@ def facts(figure: Figure) -> None:
     axes, folder = figure.subplots(), RESULTS / "facts-distilgpt2"
     base = read_json(folder / "base.json")
     for method in ("engram", "xgram", "lora"):
-        name, colour = MEMORIES[method]
+        name, color = MEMORIES[method]
         runs = list(map(read_json, sorted(folder.glob(f"{method}-*.json"))))
         rises = [np.mean(run["prose_losses"]) - np.mean(base["prose_losses"]) for run in runs]
         axes.plot(
-            rises, [100 * run["recall"]["taught"]["value"] for run in runs], "o", color=colour, label=name
+            rises, [100 * run["recall"]["taught"]["value"] for run in runs], "o", color=color, label=name
         )
-    axes.plot(0, 100 * base["recall"]["taught"]["value"], "x", color=GREY, label="no training")
+    axes.plot(0, 100 * base["recall"]["taught"]["value"], "x", color=GRAY, label="no training")
     axes.set_xscale("symlog", linthresh=0.01)
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axes.set(xlabel="increase in loss on prose, in nats", ylabel="facts recalled, %", ylim=(0, 105))
@@ -157,9 +158,10 @@ def _kl_by_bits_read(workload: dict[str, Any], kind: str) -> list[tuple[float, f
     return [(v["bits_read"], v["kl"]["value"]) for v in workload["variants"] if kind in v["name"]]
 
 
-def _label(axes: Any, text: str, point: tuple[float, float], colour: str, leftwards: bool) -> None:
-    side = {"xytext": (-7 if leftwards else 7, 0), "ha": "right" if leftwards else "left", "va": "center"}
-    axes.annotate(text, point, textcoords="offset points", color=colour, fontsize=8.5, **side)
+def _label(axes: Any, text: str, point: tuple[float, float], color: str, side: str) -> None:
+    offset, alignment = LABEL_SIDES[side]
+    style = {"ha": alignment, "va": "center", "color": color, "fontsize": 8.5}
+    axes.annotate(text, point, offset, textcoords="offset points", **style)
 
 
 def _log_y(axes: Any, ticks: tuple[float, ...]) -> None:
