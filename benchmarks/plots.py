@@ -44,9 +44,8 @@ def size_and_quality(figure: Figure) -> None:
         own = [variant for variant in variants if variant["name"].startswith(prefixes)]
         bits, kl = [v["bits_per_value"] for v in own], [v["loss"]["value"] for v in own]
         axes.plot(bits, kl, marks, color=color)
-        _label(
-            axes, label, (bits[0], kl[0] * (1.2 if marks in ("o-", "D") else 1)), color, "Q4_0" in prefixes
-        )
+        point = bits[0], kl[0] * (1.2 if marks in ("o-", "D") else 1)
+        _label(axes, label, point, color, "left" if "Q4_0" in prefixes else "right")
     axes.set(
         xlabel="bits per value, with all overhead (the original has 16)", ylabel="KL from the original model"
     )

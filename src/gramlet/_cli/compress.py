@@ -64,4 +64,4 @@ def _next_steps(source: str, out: Path) -> Iterator[tuple[str, str]]:
         ):
             yield "calibrate", command_line("calibrate", source, out, "--text", "sample.txt")
         yield "measure it", command_line("eval", source, "--pack", out, "--text", "held_out.txt")
-    yield "serve it", command_line("attach", source, out, "attached")
+    yield "attach it", command_line("attach", source, out, "attached")

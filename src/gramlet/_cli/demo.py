@@ -27,7 +27,7 @@ def demo(
     """Compress and evaluate a real model's table. Then train a small model and do the same for it."""
     _real_table(out)
     _trained_model(out)
-    print_next(("serve it", command_line("attach", MODEL, out / PACK, "attached")))
+    print_next(("attach it", command_line("attach", MODEL, out / PACK, "attached")))
 
 
 def _real_table(out: Path) -> None:

@@ -94,7 +94,7 @@ def evaluate(
     pinned = ["--revision", revision] if revision else []
     if pack and not next(iter(results["judgements"].values()))["harmful"]:
         model = Path(pack[0]).parent
-        attaching = "serve it", command_line("attach", checkpoint, pack[0], "attached", *pinned)
+        attaching = "attach it", command_line("attach", checkpoint, pack[0], "attached", *pinned)
         is_attached = is_attached_folder(model) or (model / ATTACHED_MODEL).exists()
         print_next(*ways_to_use(model) if is_attached else [attaching])
     elif not pack:

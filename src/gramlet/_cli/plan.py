@@ -124,8 +124,8 @@ def _print_ggml_types(report: dict[str, Any]) -> None:
         print(f"\nNone of ggml's types under 8 bits fits rows of width {widths}.")
         return
     print_paragraph(
-        f"\nThese are ggml's types that fit rows of width {widths}. An error marked ~ was measured on "
-        "Gaussian rows, and not on yours."
+        f"\nFor comparison, the next table shows llama.cpp's own types for rows of width {widths}. An error "
+        "marked ~ was measured on random numbers, and not on your rows."
     )
     packs = [row for row in report["formats"] if row["codec"] == "cp" and row["effort"] == "default"]
 
