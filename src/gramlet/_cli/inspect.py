@@ -49,9 +49,7 @@ def print_pack(report: dict[str, Any]) -> None:
         f"{before / after:.1f}x smaller."
     )
     if (first := sum(table["first_level_bytes"] for table in report["tables"])) < after:
-        print(
-            f"Level 1 alone takes {format_bytes(first)}, which is {before / first:.1f}x smaller than the source."
-        )
+        print(f"Level 1 alone takes {format_bytes(first)}. The source is {before / first:.1f}x as large.")
 
 
 def _print_cost(report: dict[str, Any]) -> None:
