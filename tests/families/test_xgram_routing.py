@@ -113,7 +113,7 @@ def test_bad_settings_are_named(values, message):
 
 def test_a_table_needs_its_vip_rows_and_a_row_for_each_bucket():
     assert table_rows(XGramConfig(), 1664) == 832
-    with pytest.raises(GramletError, match=r"too small.*gives 831 rows.*need 832"):
+    with pytest.raises(GramletError, match=r"too small.*need 832 rows.*gives only 831.*hashing=False"):
         table_rows(XGramConfig(), 1663)
     with pytest.raises(GramletError, match="the text has only 3"):
         balance_buckets(XGramConfig(), np.bincount([1, 2, 2, 9], minlength=4000))

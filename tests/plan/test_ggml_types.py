@@ -37,7 +37,7 @@ def test_commands_are_printed_only_for_what_llama_cpp_serves(tmp_path, rng):
 
 
 def test_the_quoted_errors_are_the_benchmarks():
-    figures = json.loads((RESULTS / "codec-avx512.json").read_text())["ggml"]
+    figures = json.loads((RESULTS / "codec-avx2.json").read_text())["ggml"]
     measured = {figure["what"]: figure["value"] for figure in figures}
     assert {name: kind.error for name, kind in BLOCK_TYPES.items()} == pytest.approx(
         {name: measured[name] for name in BLOCK_TYPES}, rel=0.04

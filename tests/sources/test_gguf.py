@@ -41,10 +41,8 @@ def test_any_run_of_rows_decodes_as_in_the_package(tmp_path, rng, dtype):
     path = save_gguf(tmp_path / "m.gguf", BARE, {"before": np.ones(3, np.float32), "t": blocks})
     (table,) = find_tables(Checkpoint(path))
     np.testing.assert_array_equal(table.read(2, 7), dequantised(blocks)[2:7])
-    assert (
-        gramlet.inspect(gramlet.compress(path, tmp_path / "pack", effort="fast"))["tables"][0]["source_dtype"]
-        == dtype
-    )
+    pack = gramlet.compress(path, tmp_path / "pack", effort="fast", basis=False)  # whatever its error
+    assert gramlet.inspect(pack)["tables"][0]["source_dtype"] == dtype
 
 
 @pytest.mark.parametrize(
