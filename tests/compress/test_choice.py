@@ -51,6 +51,13 @@ def test_other_rows_keep_the_plain_code_and_are_never_fitted(draw, rng, tmp_path
     assert manifest["tables"][0]["program"] and not manifest["tables"][0]["basis"]
 
 
+@pytest.mark.parametrize("options", [{}, {"bits": 1}, {"bits": 4}, {"ladder": 2}], ids=str)
+def test_a_long_gaussian_table_is_never_fitted(options, rng, tmp_path, monkeypatch):
+    monkeypatch.delattr(choice, "fit_basis")
+    pack = compress(rng.normal(size=(100_000, 64)), tmp_path, **options)
+    assert not gramlet.inspect(pack)["tables"][0]["bases"]
+
+
 @pytest.mark.parametrize("options", [{}, {"bits": 4}, {"ladder": 2}], ids=str)
 def test_a_short_table_gets_a_costly_basis_if_the_plain_code_would_ruin_it(options, rng, tmp_path):
     rows = rng.normal(size=(1000, 256)) * np.where(np.arange(256) < 4, 30, 1)

@@ -149,9 +149,11 @@ class Chooser:
 
     def _needs_rescue(self, wanted: Format, plain: Choice) -> bool:
         """Whether the plain code does so badly that even a costly basis may do better."""
-        # A basis makes any rows about Gaussian.
-        affordable = gaussian_error(wanted.level_bits) * 4 ** min(self._overhead((0,)), MAX_BITS)
-        return plain.error > min(affordable, MOST_ERROR) and not basis_obstacle(self._matrix)
+        most, overhead = MOST_ERROR, self._overhead((0,))
+        if overhead > MOST_OVERHEAD:  # a cheaper basis is tried anyway if the rows look uneven
+            # A basis makes any rows about Gaussian.
+            most = min(most, gaussian_error(wanted.level_bits) * 4 ** min(overhead, MAX_BITS))
+        return plain.error > most and not basis_obstacle(self._matrix)
 
     def _centered(self, sample: Sample) -> np.ndarray:
         """Center the rows as the encoder does, which is only where that shortens them."""
