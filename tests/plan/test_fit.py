@@ -108,9 +108,8 @@ def test_the_printed_commands_make_a_checkpoint(model, cli, tmp_path):
     source = model.rename(tmp_path / "my model")
     printed = cli("plan", source, "--gpus", 2, "--gpu-memory", "80GB", "--host-memory", 128).stdout
     assert re.search(r"--ladder 4 +cuda \+ pinned +yes", printed)
-    compress, attach, serve = printed.split("Recommended: --bits 2, with the placement cuda\n")[
-        1
-    ].splitlines()[:3]
+    title = "Recommended: --bits 2, with the placement cuda\n"
+    compress, attach, serve = printed.split(title)[1].splitlines()[:3]
     for command in (compress, attach):
         cli(*shlex.split(command)[1:])
     assert (tmp_path / shlex.split(serve)[2] / "pack" / "manifest.json").is_file()

@@ -101,7 +101,7 @@ def trained_card(memory: str, parameters: int, in_tables: int) -> Card:
 def _tables(manifest: Manifest) -> list[str]:
     rows = [
         f"| {quoted(t.name)} | {t.rows:,} × {t.width:,} | {format_bytes(t.origin.stored_bytes)} "
-        f"| {format_bytes(t.packed_bytes)} | {8 * t.packed_bytes / (t.rows * t.width):.3g} | {t.error:.4f} "
+        f"| {format_bytes(t.packed_bytes)} | {t.stored_bits:.3g} | {t.error:.4f} "
         f"| {'' if t.worst_error is None else format(t.worst_error, '.3f')} |"
         for t in manifest.tables
     ]

@@ -98,10 +98,9 @@ def evaluate(
         is_attached = is_attached_folder(model) or (model / ATTACHED_MODEL).exists()
         print_next(*ways_to_use(model) if is_attached else [attaching])
     elif not pack:
-        judged = results.get("judgements", {})
-        good = [name for name, own in judged.items() if own["passed"]]
-        for name in (good or [name for name, own in judged.items() if not own["harmful"]])[:1]:
-            print_next(("shrink it", command_line("shrink", checkpoint, "attached", *name.split(), *pinned)))
+        usable = {name: own for name, own in results.get("judgements", {}).items() if not own["harmful"]}
+        if best := max(usable, key=lambda name: usable[name]["passed"], default=None):
+            print_next(("shrink it", command_line("shrink", checkpoint, "attached", *best.split(), *pinned)))
 
 
 def print_results(results: Results) -> None:

@@ -206,6 +206,11 @@ class TableEntry:
         return self.rows * self.levels * self.row_bytes(0) + sum(beside)
 
     @property
+    def stored_bits(self) -> float:
+        """Per value, with all overhead."""
+        return 8 * self.packed_bytes / (self.rows * self.width)
+
+    @property
     def side_files(self) -> dict[str, dict[str, TensorSpec]]:
         """The tensors of each file that holds no records."""
         files, width = {}, self.slice_width

@@ -120,7 +120,7 @@ def _describe_table(entry: TableEntry) -> dict[str, Any]:
         "width": entry.width,
         "codec": entry.codec,
         "bits": entry.level_bits * entry.levels,
-        "stored_bits": 8 * entry.packed_bytes / (entry.rows * entry.width),
+        "stored_bits": entry.stored_bits,
         "slices": entry.slices,
         "bases": len(entry.basis.starts) * entry.slices if entry.basis else 0,
         "exact_rows": entry.exact.rows if entry.exact else 0,

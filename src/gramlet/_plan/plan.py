@@ -25,7 +25,6 @@ from gramlet._plan.ggml import ggml_types
 from gramlet._plan.llama import LlamaRecipe, llama_cpp_serves
 from gramlet._plan.machine import Size, describe_machine
 from gramlet._plan.mlx import MlxRecipe
-from gramlet._plan.recipe import Recipe
 from gramlet._sources.matrix import Matrix
 from gramlet._sources.rounding import rounding_error, worst_type
 from gramlet._sources.sampling import Sample, take_sample
@@ -114,9 +113,10 @@ def plan(
         _summed(format, own, request) for format, own in zip(wanted, zip(*trials, strict=True), strict=True)
     ]
     named = [matrix.name for matrix in matrices if tensor]
-    recipe = _recipe(checkpoint, matrices, revision, named, machine.gpus if machine else 0)
-    # A release that another engine would serve can also be converted for llama.cpp.
-    in_llama_cpp = not (named or isinstance(recipe, MlxRecipe)) and llama_cpp_serves(checkpoint, matrices)
+    in_mlx = not mlx_fault(matrix.name for matrix in matrices) and is_for_mlx(checkpoint)
+    in_llama_cpp = not (named or in_mlx) and llama_cpp_serves(checkpoint, matrices)
+    llama = LlamaRecipe(checkpoint, matrices, revision) if in_llama_cpp else None
+    for_gguf = llama if checkpoint.gguf else None
     report: dict[str, Any] = {
         "source": checkpoint.store.location,
         "revision": checkpoint.store.revision,
@@ -127,23 +127,14 @@ def plan(
         "formats": formats,
         "advice": _advice(checkpoint, matrices, request, named, revision),
         "ggml_types": ggml_types(matrices, trial_rows),
-        "llama_cpp": LlamaRecipe(checkpoint, matrices, revision).steps() if in_llama_cpp else [],
-        "llama_cpp_build": recipe.build() if isinstance(recipe, LlamaRecipe) else None,
+        "llama_cpp": llama.steps() if llama else [],
+        "llama_cpp_build": for_gguf.build() if for_gguf else None,
     }
     if machine:
+        for_mlx = MlxRecipe(checkpoint, matrices, revision) if in_mlx else None
+        recipe = for_gguf or for_mlx or EngineRecipe(checkpoint, matrices, revision, named, machine.gpus)
         report["fit"] = fit(machine, backbone, formats, report["source_bytes"], recipe)
     return report
-
-
-def _recipe(
-    checkpoint: Checkpoint, matrices: list[Matrix], revision: str | None, named: list[str], gpus: int
-) -> Recipe:
-    """The recipe for the program that serves this checkpoint as it is."""
-    if not mlx_fault(matrix.name for matrix in matrices) and is_for_mlx(checkpoint):
-        return MlxRecipe(checkpoint, matrices, revision)
-    if checkpoint.gguf and not named and llama_cpp_serves(checkpoint, matrices):
-        return LlamaRecipe(checkpoint, matrices, revision)
-    return EngineRecipe(checkpoint, matrices, revision, named, gpus)
 
 
 class _Estimate(NamedTuple):
