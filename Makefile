@@ -25,7 +25,7 @@ test-examples: .venv/installed
 test-lowest:
 	test -d .venv-lowest || $(PYTHON) -m venv .venv-lowest
 	sed -n '/^dependencies/,/^gpu/s/^  "\(.*\)>=\([0-9.]*\)".*/\1==\2/p' pyproject.toml | grep -v torch > .venv-lowest/pins.txt
-	.venv-lowest/bin/pip install --quiet --no-compile --constraint .venv-lowest/pins.txt torch==2.13.0 ".[models]" peft pytest pytest-xdist
+	.venv-lowest/bin/pip install --quiet --no-compile --constraint .venv-lowest/pins.txt torch==2.13.0 ".[models]" bitsandbytes peft pytest pytest-xdist
 	$(subst $(BIN),.venv-lowest/bin,$(PYTEST)) $(LOWEST) -m "not slow and not page" -k "not test_gpu"
 
 docs: .venv/installed
