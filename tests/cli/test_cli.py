@@ -2,9 +2,11 @@
 
 import json
 import os
+import queue
 import shlex
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -128,13 +130,21 @@ def test_a_finished_job_is_done_only_if_nothing_has_changed(tmp_path, rng):
 
 def test_the_rate_leaves_out_preparation_and_an_earlier_runs_work(monkeypatch, capsys):
     clock = [0]
-    monkeypatch.setattr(display.time, "monotonic", lambda: clock[0])
     monkeypatch.setattr("rich.console.monotonic", lambda: clock[0])
     with display.meter("compressing") as progress:
         for clock[0], done in [(500, 200), (510, 300), (520, 400), (530, 500)]:
             progress(done, 2300)
+        progress.log_until(Mock(wait=Mock(side_effect=[False, True])))
     assert (progress.resumed_at, progress.rate) == (200, 10)
     assert capsys.readouterr().err.endswith("compressing: 500 of 2,300 rows, 3 min left\n")
+
+
+def test_a_log_names_the_work_before_the_first_report(monkeypatch):
+    monkeypatch.setattr(display, "LOG_SECONDS", 0.01)
+    lines = queue.SimpleQueue()
+    monkeypatch.setattr("rich.console.Console.out", lambda _, line: lines.put(line))
+    with display.meter("compressing", first="preparing"):
+        assert lines.get(timeout=60) == "compressing: preparing"
 
 
 def test_a_terminal_names_the_work_before_the_first_report(monkeypatch, capsys):

@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-import time
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -91,7 +91,6 @@ class Meter:
     def __init__(self, bar: "Progress", label: str, unit: str, first: str) -> None:
         self.bar, self._label, self._unit = bar, label, unit
         bar.add_task(label, total=None, status=first)
-        self._logged = time.monotonic()
         self.resumed_at: int | None = None
         self.rate = 0.0  # per second
 
@@ -105,11 +104,13 @@ class Meter:
             status = status or f"{format_bytes(done)} of {format_bytes(total or 0)}"
         status = status or f"{done:,} of {total:,} {self._unit}"
         self.bar.update(task.id, completed=done, status=status)
-        if self.bar.disable and (now := time.monotonic()) - self._logged >= LOG_SECONDS:
-            self._logged, left = now, task.time_remaining
-            self.bar.console.out(
-                f"{self._label}: {status}" + (f", {format_duration(left)} left" if left else "")
-            )
+
+    def log_until(self, finished: threading.Event) -> None:
+        """Print the status at regular times, even while the job reports nothing."""
+        (task,) = self.bar.tasks
+        while not finished.wait(LOG_SECONDS):
+            left = f", {format_duration(seconds)} left" if (seconds := task.time_remaining) else ""
+            self.bar.console.out(f"{self._label}: {task.fields['status']}{left}")
 
 
 @contextmanager
@@ -123,7 +124,13 @@ def meter(label: str, unit: str = "rows", first: str = "preparing") -> Iterator[
     )
     columns = title, BarColumn(20), TimeRemainingColumn(), status
     with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
-        yield Meter(bar, label, unit, first)
+        progress, finished = Meter(bar, label, unit, first), threading.Event()
+        if bar.disable:
+            threading.Thread(target=progress.log_until, args=[finished], daemon=True).start()
+        try:
+            yield progress
+        finally:
+            finished.set()
 
 
 def shape_cells(table: dict[str, Any]) -> tuple[str, str, str]:
