@@ -6,7 +6,8 @@ OVERWRITE = "pass --overwrite (overwrite=True in Python)"
 class GramletError(Exception):
     """The error that gramlet raises for bad input, a damaged file, or a problem on this machine.
 
-    Its message names the cause and, where there is one, the remedy.
+    Its message names the cause and, where there is one, the remedy. It may name an option as the commands
+    spell it. In Python, an option such as `--max-kl` is the keyword argument `max_kl`.
     """
 
 

@@ -138,7 +138,7 @@ def train(
         return
     typer.echo(_outcome(out, result))
     used = read_json(out / RECORD)["inputs"]
-    next_steps = [("shrink it", command_line("compress", out, "pack"))] if used["memory"] != "none" else []
+    next_steps = [("shrink it", command_line("shrink", out, "small"))] if used["memory"] != "none" else []
     if result.control and control:
         typer.echo(_outcome(control, result.control))
         words: list[object] = [out, "--against", control]
