@@ -38,8 +38,8 @@ def test_counts_mean_the_same_in_every_form(saved):
         ({"w3": 1, 4: 2}, "keyed by ids or by tokens"),
         (COUNTS / COUNTS.sum(), "an integer from 0"),
         (-COUNTS, "an integer from 0"),
-        ("counts.json", "the text has only 1[.]"),
-        (np.zeros(64), "the text has only 0"),
+        ("counts.json", "counts.json does not exist"),
+        (np.zeros(64), "all token counts are 0"),
     ],
 )
 def test_bad_counts_are_named(saved, counts, message):
@@ -47,8 +47,10 @@ def test_bad_counts_are_named(saved, counts, message):
         gramlet.add_memory(pretrained(saved), CONFIG, counts)
 
 
-def test_a_text_is_counted_with_the_models_own_tokenizer():
+def test_a_text_is_counted_with_the_models_own_tokenizer(tmp_path):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=word_tokenizer(WORDS))
     text = " ".join(WORDS[token] for token, count in enumerate(COUNTS) for _ in range(count))
-    model = gramlet.add_memory(base_model(), CONFIG, [text], tokenizer=tokenizer)
-    assert model.state_dict()["xgram.token_counts"].tolist() == COUNTS.tolist()
+    (file := tmp_path / "train.txt").write_text(text)
+    for given in (text, [text], file, str(file)):
+        model = gramlet.add_memory(base_model(), CONFIG, given, tokenizer=tokenizer)
+        assert model.state_dict()["xgram.token_counts"].tolist() == COUNTS.tolist()

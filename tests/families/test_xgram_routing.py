@@ -5,8 +5,8 @@ import pytest
 import xgram_oracle
 
 from gramlet import GramletError, XGramConfig
-from gramlet._families.xgram.config import parse_config
-from gramlet._families.xgram.routing import Routing, balance_buckets, table_rows
+from gramlet._families.xgram.config import PRESETS, parse_config, spelled_out
+from gramlet._families.xgram.routing import Routing, adjusted, balance_buckets, table_rows
 
 
 def routing(counts, config):
@@ -36,7 +36,32 @@ def random_case(seed):
 
 def test_a_power_of_two_of_rows_in_a_bucket_is_refused():
     with pytest.raises(GramletError, match="each bucket would have 512 rows"):
-        routing(10**9 // np.arange(1, 34_401), XGramConfig())
+        routing(10**9 // np.arange(1, 34_401), XGramConfig(buckets=32))
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_preset_works_with_any_vocabulary(preset):
+    edges = [1, 65, 200, 1663, 1664, 2624, 2660, 4639, 4640, 14_240, 34_400, 45_000]
+    for vocabulary in [*edges, *np.random.default_rng(0).integers(1, 20_000, 20).tolist()]:
+        config = adjusted(XGramConfig(preset), vocabulary)
+        routed = routing(10**9 // np.arange(1, vocabulary + 1), config)
+        assert config.hashing == (vocabulary >= (4640 if preset == "small" else 1664))
+        assert routed.routes(0).rows.max() < routed.rows <= vocabulary
+
+
+def test_only_settings_that_nobody_gave_are_adjusted():
+    assert adjusted(XGramConfig(), 34_400) == XGramConfig(buckets=33)
+    assert adjusted(XGramConfig(), 50_257) == XGramConfig()
+    assert adjusted(XGramConfig().for_adapter(), 2000) == XGramConfig("small", hashing=False)
+    assert adjusted(XGramConfig(table_ratio=0.5), 100).hashing
+    stored = parse_config(spelled_out(XGramConfig(), blocks=2))  # 0.2 accepted 512 rows per bucket
+    assert adjusted(stored, 34_400) == stored
+
+
+def test_tokens_that_a_short_text_lacks_are_spread_evenly():
+    routed = routing(np.bincount([7, 3000, 3000, 9], minlength=4040), XGramConfig())
+    assert abs(routed.bucket_sizes - 120).max() <= 1
+    assert routed.routes(0).rows[[3000, 7, 9], 0].tolist() == [0, 1, 2]
 
 
 def test_the_test_vector():
@@ -115,5 +140,3 @@ def test_a_table_needs_its_vip_rows_and_a_row_for_each_bucket():
     assert table_rows(XGramConfig(), 1664) == 832
     with pytest.raises(GramletError, match=r"too small.*need 832 rows.*gives only 831.*hashing=False"):
         table_rows(XGramConfig(), 1663)
-    with pytest.raises(GramletError, match="the text has only 3"):
-        balance_buckets(XGramConfig(), np.bincount([1, 2, 2, 9], minlength=4000))

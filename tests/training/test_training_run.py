@@ -176,7 +176,7 @@ def test_a_run_that_failed_in_its_last_save_can_be_repeated(corpus, tmp_path, mo
         ({"config": TINY | {"memory_layers": [1]}, "memory": "longcat"}, "LongCat.*memory_layers"),
         ({"config": TINY | {"attention_heads": 3}}, "does not divide"),
         ({"config": TINY | {"xgram": {"preset": "2x"}}}, "describe an X-GRAM, but the memory is 'engram'"),
-        ({"memory": "xgram"}, "the table is too small"),
+        ({"memory": "xgram", "config": TINY | {"xgram": {"aliases": 2}}}, "the table is too small"),
         ({"config": {"steps": 3, "epochs": 2}}, "give one of them"),
         ({"config": {"precision": "fp16"}}, "precision must be float32 or bfloat16"),
         ({"config": {"weight_decay": -1}}, "weight_decay must be a positive number or 0"),
@@ -190,6 +190,13 @@ def test_bad_input_is_named_before_anything_is_written(options, message, corpus,
     with pytest.raises(GramletError, match=message):
         train(**{"texts": corpus, "out": tmp_path / "out", "config": TINY} | options)
     assert not (tmp_path / "out").exists()
+
+
+def test_xgram_trains_on_a_text_with_a_small_vocabulary(corpus, tmp_path):
+    train(corpus, tmp_path / "out", memory="xgram", config=TINY)
+    model = load_model(tmp_path / "out")
+    rows = {len(table.weight) for table in model.xgram.tables_by_name().values()}
+    assert rows == {model.config.vocab_size}
 
 
 @pytest.mark.parametrize("name", ["settings.toml", "settings.json"])

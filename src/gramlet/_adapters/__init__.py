@@ -32,8 +32,9 @@ def add_memory(
     Args:
         model: The model, or a `PeftModel` that wraps it.
         config: An `EngramConfig` or an `XGramConfig`.
-        token_counts: For X-GRAM, the training text as a string or a list of strings. You can also pass the
-            counts of its tokens, as an array indexed by id, or as a mapping from ids or tokens to counts.
+        token_counts: For X-GRAM, the training text as a string, a list of strings, or files. You can also
+            pass the counts of its tokens, as an array indexed by id, or as a mapping from ids or tokens to
+            counts.
         tokenizer: The model's tokenizer. By default, it is loaded from the model's checkpoint.
         sparse: Whether the tables get sparse gradients, which `gramlet.nn.RowOptimizer` accepts.
         verbose: Whether to print a summary of the memory to stderr.

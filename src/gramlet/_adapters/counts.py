@@ -1,7 +1,8 @@
 """Converts a user's token counts to an array, and checks that they fit the model's tokenizer."""
 
+import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import chain, islice
 from numbers import Integral
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from gramlet._errors import GramletError
 from gramlet._families.xgram.routing import checked_counts
 from gramlet._sources.models import open_model
-from gramlet._text.texts import Text
+from gramlet._text.texts import Text, open_texts, passages_of
 from gramlet._text.tokenizer import load_tokenizer
 
 PASSAGES_AT_ONCE = 16  # the tokenizer takes about 100 bytes per character, so it never gets the entire text
@@ -20,8 +21,9 @@ PASSAGES_AT_ONCE = 16  # the tokenizer takes about 100 bytes per character, so i
 def by_id(given: Any, model: Any, tokenizer: Any) -> np.ndarray:
     """Return the counts as int64 [rows of the model's embedding]."""
     counts = np.zeros(model.config.vocab_size, np.int64)
-    if isinstance(given, str) or (isinstance(given, list | tuple) and given and isinstance(given[0], str)):
-        given = _count([given] if isinstance(given, str) else given, own_tokenizer(model, tokenizer))
+    items = [given] if isinstance(given, str | os.PathLike) else given
+    if isinstance(items, list | tuple) and items and isinstance(items[0], str | os.PathLike):
+        given = _count(open_texts(items), own_tokenizer(model, tokenizer))
     if isinstance(given, Mapping):
         ids, values = _ids_of(list(given), model, tokenizer), checked_counts(list(given.values()))
         if outside := [token for token in ids if not 0 <= token < len(counts)]:
@@ -42,8 +44,8 @@ def by_id(given: Any, model: Any, tokenizer: Any) -> np.ndarray:
     return counts
 
 
-def _count(documents: Sequence[str], tokenizer: Any) -> Counter[int]:
-    passages, counts = (text for text, _ in Text(None, documents=documents).passages()), Counter[int]()
+def _count(texts: list[Text], tokenizer: Any) -> Counter[int]:
+    passages, counts = (text for text, _ in passages_of(texts)), Counter[int]()
     while batch := list(islice(passages, PASSAGES_AT_ONCE)):
         counts.update(chain(*tokenizer(batch, add_special_tokens=False, verbose=False)["input_ids"]))
     return counts

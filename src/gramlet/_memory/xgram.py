@@ -20,12 +20,13 @@ from gramlet._families.xgram.config import XGramConfig, parse_config, spelled_ou
 from gramlet._families.xgram.routing import (
     MULTIPLIERS,
     Routing,
+    adjusted,
     balance_buckets,
     checked_counts,
     table_rows,
 )
 from gramlet._memory.history import TokenHistory
-from gramlet._memory.layer import Memory, Shape, Sizes
+from gramlet._memory.layer import Memory, Shape, Sizes, vocabulary_size
 from gramlet._memory.module import MemoryModule, Signal, model_shape
 from gramlet._memory.tables import NewTable, refiner_of, trainable_table, unallocated_table
 from gramlet._memory.views import RouteTable, View, Window
@@ -88,7 +89,7 @@ class XGram(MemoryModule, Memory):
             vocab_size = len(counts)
         heads = attention_heads, key_value_heads, head_size
         self.shape = shape = model_shape(vocab_size, blocks, hidden_size, *heads, end_token)
-        self.config = config = parse_config(config or XGramConfig())
+        self.config = config = adjusted(parse_config(config or XGramConfig()), vocab_size)
         self.settings = spelled_out(config, blocks)
         self.register_buffer("warmup", torch.ones((), device="cpu"), persistent=False)
         self.register_buffer("token_counts", torch.zeros(vocab_size, dtype=torch.int64))
@@ -116,7 +117,7 @@ class XGram(MemoryModule, Memory):
 
     @staticmethod
     def config_keys(sizes: Sizes, tokenizer: Tokenizer, eos: int) -> dict[str, Any]:
-        xgram = sizes.xgram or XGramConfig()
+        xgram = adjusted(sizes.xgram or XGramConfig(), vocabulary_size(tokenizer))
         if sizes.memory_layers:
             if xgram.layers is not None:
                 raise GramletError("memory_layers and xgram.layers say the same thing: give one of them")

@@ -15,6 +15,9 @@ class Preset(NamedTuple):
     views: dict[str, tuple[int, ...]]
     table_ratio: float = 0.5
     aliases: int = 3
+    hashing: bool = True
+    vip_tokens: int = 200
+    buckets: int = 32
 
 
 PRESETS = {
@@ -23,8 +26,8 @@ PRESETS = {
     "2x": Preset({"h": (3,), "v": (3, 5)}),
     "4x": Preset({"h": (3, 5, 7), "v": (3, 5)}),
 }
-UNNAMED: Any = None
-FROM_PRESET: Any = None
+PRESET_SETTINGS = Preset._fields[1:]
+UNSET: Any = None
 MAX_KERNEL, MAX_VIEWS = 64, 64
 # name: (minimum, maximum)
 COUNTS = {"vip_tokens": (0, 2**22), "aliases": (0, 15), "buckets": (1, 2**16)}
@@ -37,8 +40,8 @@ class XGramConfig:
 
     Attributes:
         preset: "1x", "2x" or "4x" from the X-GRAM paper, or "small", which is sized for an adapter. The
-            preset sets the defaults of `views`, `table_ratio` and `aliases`. The default is "small" in
-            `add_memory`, and "1x" elsewhere.
+            default is "small" in `add_memory`, and "1x" elsewhere. The preset supplies the settings that you
+            leave out.
         table_ratio: The number of rows per table, as a fraction of the vocabulary size.
         views: The kernel size of each view at each site, as in {"v": [3, 5]}. A view is a table followed by a
             convolution, and size 0 means no convolution. The sites are h (the residual stream), q, k, qk (one
@@ -46,36 +49,38 @@ class XGramConfig:
         layers: The blocks that get memory, counted from 0. By default, all blocks do.
         depth_scale: Whether to multiply the signal in block l by sqrt(l + 1).
         hashing: Whether tokens share rows. If False, each token has its own row, and `table_ratio` and the
-            settings below do not apply.
-        vip_tokens: The number of most frequent tokens that never share a row.
+            settings below do not apply. By default they share rows, unless the vocabulary is too small for
+            the preset.
+        vip_tokens: The number of most frequent tokens that never share a row. The default is 200.
         aliases: The maximum number of extra rows per token.
         alias_decay: The factor by which the weight decreases from one extra row to the next.
-        buckets: The number of frequency buckets for the remaining tokens.
+        buckets: The number of frequency buckets for the remaining tokens. The default is 32, or a few more
+            if the hash would work badly with 32.
         smoothing: The exponent that balances the buckets. Each bucket has the same sum of `count **
             smoothing`.
     """
 
-    preset: str = UNNAMED
+    preset: str = UNSET
     _: KW_ONLY
-    table_ratio: float = FROM_PRESET
+    table_ratio: float = UNSET
     views: Mapping[str, Sequence[int]] | None = None
     layers: Sequence[int] | None = None
     depth_scale: bool = True
-    hashing: bool = True
-    vip_tokens: int = 200
-    aliases: int = FROM_PRESET
+    hashing: bool = UNSET
+    vip_tokens: int = UNSET
+    aliases: int = UNSET
     alias_decay: float = 0.8
-    buckets: int = 32
+    buckets: int = UNSET
     smoothing: float = 0.5
 
     def __post_init__(self) -> None:
-        if self.preset is UNNAMED:
-            object.__setattr__(self, "_as_given", dict(vars(self)))
+        object.__setattr__(self, "_as_given", dict(vars(self)))
+        if self.preset is UNSET:
             object.__setattr__(self, "preset", "1x")
         if not isinstance(self.preset, str) or self.preset not in PRESETS:
             raise GramletError(f"unknown X-GRAM preset {self.preset!r}: choose from {', '.join(PRESETS)}")
-        for name in ("table_ratio", "aliases"):
-            if getattr(self, name) is FROM_PRESET:
+        for name in PRESET_SETTINGS:
+            if getattr(self, name) is UNSET:
                 object.__setattr__(self, name, getattr(PRESETS[self.preset], name))
         for name, (least, most) in COUNTS.items():
             whole_number(getattr(self, name), f"X-GRAM's {name}", least, most)
@@ -97,12 +102,21 @@ class XGramConfig:
             object.__setattr__(self, "views", {site: tuple(kernels) for site, kernels in self.views.items()})
 
     def for_adapter(self) -> "XGramConfig":
-        given = vars(self).get("_as_given")
-        return XGramConfig(**given | {"preset": "small"}) if given else self
+        small: dict[str, Any] = _as_given(self) | {"preset": "small"}
+        return self if is_given(self, "preset") else XGramConfig(**small)
 
     def _require(self, fits: bool, name: str, needed: str) -> None:
         if not fits:
             raise GramletError(f"X-GRAM's {name} must be {needed}, not {getattr(self, name)!r}")
+
+
+def is_given(config: XGramConfig, name: str) -> bool:
+    """Whether the caller or a checkpoint gave this setting, so that gramlet must not adjust it."""
+    return _as_given(config)[name] is not UNSET
+
+
+def _as_given(config: XGramConfig) -> dict[str, Any]:
+    return dict(vars(config).get("_as_given", vars(config)))  # an older pickle has no such record
 
 
 def parse_config(values: object) -> XGramConfig:

@@ -3,14 +3,14 @@
 A table's rows are laid out as: the VIPs' own rows, their aliases, then one equal range for each bucket.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gramlet._errors import GramletError
-from gramlet._families.xgram.config import XGramConfig
+from gramlet._families.xgram.config import PRESET_SETTINGS, XGramConfig, is_given
 
 # A site's view m hashes with pair m mod 4. A token's weights always sum to the two paths of a pair.
 MULTIPLIERS = (
@@ -37,6 +37,16 @@ class Routes(NamedTuple):
         return owners, rows[owners, slots], weights[owners, slots]
 
 
+def adjusted(config: XGramConfig, vocabulary: int) -> XGramConfig:
+    """Adjust the preset's settings if they do not work with this vocabulary. Given settings never change."""
+    if _bucket_rows(config, vocabulary) < 1 and not any(is_given(config, name) for name in PRESET_SETTINGS):
+        return replace(config, hashing=False)
+    if not is_given(config, "buckets"):
+        while _hashes_low_bits(config, vocabulary):
+            config = replace(config, buckets=config.buckets + 1)
+    return config
+
+
 def table_rows(config: XGramConfig, vocabulary: int) -> int:
     if not config.hashing:
         return vocabulary
@@ -59,6 +69,18 @@ def _reserved_rows(config: XGramConfig) -> int:
     return config.vip_tokens * (1 + config.aliases)
 
 
+def _bucket_rows(config: XGramConfig, vocabulary: int) -> int:
+    spare = int(config.table_ratio * vocabulary) - _reserved_rows(config) if config.hashing else 0
+    return max(0, spare) // config.buckets
+
+
+def _hashes_low_bits(config: XGramConfig, vocabulary: int) -> bool:
+    """Whether tokens are hashed modulo a power of two, which depends only on the low bits of their ids."""
+    rows = _bucket_rows(config, vocabulary)
+    is_crowded = vocabulary - config.vip_tokens > rows * config.buckets
+    return is_crowded and rows >= LEAST_HASHED_ROWS and rows.bit_count() == 1
+
+
 def checked_counts(given: Any) -> np.ndarray:
     needed = "token_counts must give each token an integer from 0 to 2^53"
     try:
@@ -78,18 +100,16 @@ def balance_buckets(config: XGramConfig, counts: np.ndarray) -> np.ndarray:
     """How many tokens each bucket holds. Checkpoints store this: it is the only step that rounds."""
     if not config.hashing:
         return np.zeros(config.buckets, np.int64)
+    if not counts.any():
+        raise GramletError("X-GRAM assigns its rows by the frequency of tokens, but all token counts are 0")
+    if _hashes_low_bits(config, len(counts)):
+        raise GramletError(
+            f"each bucket would have {_bucket_rows(config, len(counts)):,} rows, and with a power of two the "
+            "hash sees only an id's low bits: leave out the setting buckets, or change it"
+        )
     tail = np.sort(counts)[::-1][config.vip_tokens :].astype(np.float64)
-    if not tail.any():
-        raise GramletError(
-            f"X-GRAM needs more than {config.vip_tokens:,} different tokens, and the text has only "
-            f"{np.count_nonzero(counts):,}. Pass more text, or set a lower vip_tokens in the XGramConfig"
-        )
-    rows = (table_rows(config, len(counts)) - _reserved_rows(config)) // config.buckets
-    if rows >= LEAST_HASHED_ROWS and rows.bit_count() == 1 and len(tail) > rows * config.buckets:
-        raise GramletError(
-            f"each bucket would have {rows:,} rows, and with a power of two the hash sees only an id's low "
-            f"bits: choose another table_ratio, or {config.buckets + 1} buckets"
-        )
+    if not tail.any():  # every token of the text is a VIP, so the others count as equally frequent
+        tail += 1
     mass = np.cumsum((tail / tail.sum()) ** config.smoothing)
     buckets = np.concatenate([[0], mass[:-1]]) / (mass[-1] / config.buckets)
     return np.bincount(buckets.astype(np.int64).clip(max=config.buckets - 1), minlength=config.buckets)
@@ -146,7 +166,7 @@ class Routing:
 
     @cached_property
     def _bucket_rows(self) -> int:
-        return max(0, self.rows - _reserved_rows(self.config)) // self.config.buckets
+        return _bucket_rows(self.config, len(self.counts))
 
     @cached_property
     def _by_rank(self) -> np.ndarray:
