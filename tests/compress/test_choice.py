@@ -73,6 +73,14 @@ def test_a_table_that_would_be_lost_is_refused_unless_the_plain_code_is_asked_fo
     assert relative_error(every_row(compress(rows, tmp_path, basis=False)["t"]), rows) > 0.5
 
 
+def test_a_table_is_refused_even_if_its_sample_hides_the_loss(rng, tmp_path):
+    rows = rng.normal(size=(200, 512)) * np.where(np.arange(512) < 4, 30, 1)
+    rows[0] = 20 * rng.normal(size=512)  # compresses well, and has most of the sample's energy
+    with pytest.raises(GramletError, match=r"most of t would be lost: its error would be about 0\.[78]"):
+        compress(rows, tmp_path)
+    assert not (tmp_path / "pack").exists()
+
+
 def test_a_basis_that_a_faulty_library_fitted_is_refused(rng, tmp_path, monkeypatch):
     monkeypatch.setattr(Basis, "inverse", lambda basis, inverse=Basis.inverse: -inverse(basis))
     with pytest.raises(GramletError, match="most of t would be lost"):

@@ -69,6 +69,11 @@ class Format:
         return 1 if self.ladder else self.bits or DEFAULT_BITS
 
     @property
+    def is_plain(self) -> bool:
+        """Whether the user has ruled out a basis."""
+        return self.basis is False or self.signs
+
+    @property
     def needs_basis(self) -> bool:
         return bool(self.basis) or self.level_bits not in WINDOW_BITS
 

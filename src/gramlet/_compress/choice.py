@@ -66,7 +66,7 @@ class Chooser:
         return fewer
 
     def choose(self, wanted: Format) -> Choice:
-        if wanted.basis is False or wanted.signs:
+        if wanted.is_plain:
             return Choice(self.plain(wanted))
         if metric := self._metric:
             coding = self._in_basis(wanted, metric.starts)
@@ -207,10 +207,10 @@ class Chooser:
             ]
 
 
-def require_usable(name: str, choice: Choice) -> None:
-    if not choice.error <= MOST_ERROR:
+def require_usable(name: str, error: float) -> None:
+    if not error <= MOST_ERROR:
         raise GramletError(
-            f"most of {name} would be lost: its error would be about {choice.error:.2g}, and the limit is "
+            f"most of {name} would be lost: its error would be about {error:.2g}, and the limit is "
             f"{MOST_ERROR}. Ask for more bits with --bits, or pass --no-basis to accept any error"
         )
 

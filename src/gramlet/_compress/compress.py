@@ -116,7 +116,7 @@ def compress(
 
     def attempt() -> Pack:
         checkpoint = open_source(source, tensor, revision)
-        matrices = source_tables(checkpoint, tensor, basis is not False and not signs)
+        matrices = source_tables(checkpoint, tensor, not wanted.is_plain)
         inputs = [*checkpoint.paths, *(file for own in request.text for file in own.files)]
         with Transaction(folder, inputs=inputs) as transaction:
             _Job(checkpoint, matrices, wanted, request, transaction).run(overwrite, encoders, progress)
@@ -195,7 +195,7 @@ class _Job:
         store, entries = self._checkpoint.store, tuple(draft.entry for draft in drafts)
         if not fit.cost:  # a KL divergence that was measured says more than the error
             for entry, choice in drafts:
-                require_usable(entry.name, choice)
+                require_usable(entry.name, choice.error)
         fits = {side_name(index, "fit"): dump_draft(draft, fit) for index, draft in enumerate(drafts)}
         whole = Manifest(store.location, store.revision, entries, fit)
         pack = writer.PackWriter(self._transaction, whole, self._settings, self._versions, fits)
@@ -208,7 +208,20 @@ class _Job:
         encode_tables(pack, self._matrices, drafts, replaceable, threads, progress)
         if _versions(self._checkpoint, self._matrices, self._request) != self._versions:
             raise GramletError(f"{self._checkpoint} changed while it was being compressed")
-        return pack.finish()
+        finished = pack.finish()
+        if not (fit.cost or self._wanted.is_plain):
+            self._check_errors(finished)
+        return finished
+
+    def _check_errors(self, finished: Manifest) -> None:
+        """Check the measured errors, because a sample can miss the rows that compress badly."""
+        try:
+            for entry in finished.tables:
+                if not (entry.basis and entry.basis.reading):  # which trades this error for the model's
+                    require_usable(entry.name, entry.errors[0])
+        except GramletError:
+            self._transaction.abandon()  # so that a job with more bits can have the folder
+            raise
 
 
 def _settings(checkpoint: Checkpoint, matrices: list[Matrix], wanted: Format, request: ReaderRequest) -> str:
