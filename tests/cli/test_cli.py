@@ -11,6 +11,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import typer
+from platforms import IS_WINDOWS
 from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
@@ -145,6 +146,18 @@ def test_a_log_names_the_work_before_the_first_report(monkeypatch):
     monkeypatch.setattr("rich.console.Console.out", lambda _, line: lines.put(line))
     with display.meter("compressing", first="preparing"):
         assert lines.get(timeout=60) == "compressing: preparing"
+
+
+@pytest.mark.skipif(IS_WINDOWS, reason="Windows has another error for a closed pipe")
+def test_results_are_printed_even_if_nobody_reads_the_progress():
+    code = (
+        "from gramlet._cli.display import meter\nwith meter('a') as m: m.bar.console.out('b')\nprint('done')"
+    )
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, stderr=writer, text=True)
+    os.close(writer)
+    assert result.stdout == "done\n"
 
 
 def test_a_terminal_names_the_work_before_the_first_report(monkeypatch, capsys):

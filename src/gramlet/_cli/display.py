@@ -119,6 +119,8 @@ def meter(label: str, unit: str = "rows", first: str = "preparing") -> Iterator[
     from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
     errors = console(stderr=True)
+    # If nobody reads the progress any more, rich would exit and discard stdout, which has the results.
+    errors.on_broken_pipe = lambda: setattr(errors, "quiet", True)  # type: ignore[method-assign]
     title, status = (
         TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[status]}")
     )
