@@ -47,10 +47,15 @@ def test_bad_counts_are_named(saved, counts, message):
         gramlet.add_memory(pretrained(saved), CONFIG, counts)
 
 
+def test_a_few_words_are_text_and_not_a_path(saved):
+    counts = gramlet.add_memory(pretrained(saved), CONFIG, "w3 w5 w3").xgram.token_counts
+    assert (counts[3], counts[5], counts.sum()) == (2, 1, 3)
+
+
 def test_a_text_is_counted_with_the_models_own_tokenizer(tmp_path):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=word_tokenizer(WORDS))
     text = " ".join(WORDS[token] for token, count in enumerate(COUNTS) for _ in range(count))
     (file := tmp_path / "train.txt").write_text(text)
-    for given in (text, [text], file, str(file)):
+    for given in (text, [text], [{"text": text}], file, str(file)):
         model = gramlet.add_memory(base_model(), CONFIG, given, tokenizer=tokenizer)
         assert model.state_dict()["xgram.token_counts"].tolist() == COUNTS.tolist()

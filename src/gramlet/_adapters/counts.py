@@ -21,9 +21,8 @@ PASSAGES_AT_ONCE = 16  # the tokenizer takes about 100 bytes per character, so i
 def by_id(given: Any, model: Any, tokenizer: Any) -> np.ndarray:
     """Return the counts as int64 [rows of the model's embedding]."""
     counts = np.zeros(model.config.vocab_size, np.int64)
-    items = [given] if isinstance(given, str | os.PathLike) else given
-    if isinstance(items, list | tuple) and items and isinstance(items[0], str | os.PathLike):
-        given = _count(open_texts(items), own_tokenizer(model, tokenizer))
+    if texts := _texts_in(given):
+        given = _count(texts, own_tokenizer(model, tokenizer))
     if isinstance(given, Mapping):
         ids, values = _ids_of(list(given), model, tokenizer), checked_counts(list(given.values()))
         if outside := [token for token in ids if not 0 <= token < len(counts)]:
@@ -42,6 +41,15 @@ def by_id(given: Any, model: Any, tokenizer: Any) -> np.ndarray:
         )
     counts[: len(values)] = values
     return counts
+
+
+def _texts_in(given: Any) -> list[Text]:
+    """The texts that `given` holds or names. There are none if it holds counts."""
+    if isinstance(given, str) and len(given.split()) > 1 and not os.path.exists(given):  # noqa: PTH110 (never raises)
+        given = [{"text": given}]
+    items = [given] if isinstance(given, str | os.PathLike) else given
+    is_text = isinstance(items, list | tuple) and items and isinstance(items[0], str | os.PathLike | Mapping)
+    return open_texts(items) if is_text else []
 
 
 def _count(texts: list[Text], tokenizer: Any) -> Counter[int]:
