@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tiny_models import word_tokenizer
 from tiny_runs import SENTENCES, TINY, weights, write_corpus
 
 import gramlet
@@ -139,6 +140,38 @@ def test_a_run_of_an_earlier_release_goes_on_from_its_weights(in_one_file, tmp_p
     result = gramlet.train(DOCUMENTS, out, **options, progress=lambda done, total: steps.append(done))
     assert steps == [5, 6, 7, 8] and "earlier release" not in capsys.readouterr().err
     assert gramlet.train(DOCUMENTS, out, **options) == result
+
+
+def tokenizer_of(size, folder):
+    words = ["<|endoftext|>", "<unk>", *dict.fromkeys(" ".join(SENTENCES).split())]
+    words += [f"w{number}" for number in range(size - len(words))]
+    word_tokenizer(words).save(str(folder / "tokenizer.json"))
+    return folder / "tokenizer.json"
+
+
+@pytest.mark.parametrize("xgram", [{}, {"xgram": {"preset": "2x"}}], ids=["default", "2x"])
+@pytest.mark.parametrize(("size", "adjusted"), [(300, {"hashing": False}), (3700, {"buckets": 33})])
+def test_an_adjusted_xgram_resumes_and_can_be_started_from(xgram, size, adjusted, tmp_path):
+    options = {"memory": "xgram", "config": TINY | xgram, "steps": 2, "checkpoint_seconds": 0}
+    first = options | {"tokenizer": tokenizer_of(size, tmp_path)}
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path / "first", **first, progress=stop_at(1))
+    train(tmp_path / "first", **first)
+    train(tmp_path / "same settings", **options, start_from=tmp_path / "first")
+    gramlet.train(DOCUMENTS, tmp_path / "no settings", start_from=tmp_path / "first", steps=1)
+    for name in ("first", "same settings", "no settings"):
+        assert adjusted.items() <= json.loads((tmp_path / name / "config.json").read_text())["xgram"].items()
+
+
+def test_an_xgram_of_an_earlier_release_keeps_its_buckets(tmp_path, monkeypatch):
+    options = {"memory": "xgram", "tokenizer": tokenizer_of(3700, tmp_path), "checkpoint_seconds": 0}
+    with monkeypatch.context() as earlier, pytest.raises(KeyboardInterrupt):
+        earlier.setattr("gramlet._families.xgram.routing._hashes_low_bits", lambda *_: False)
+        earlier.setattr("gramlet._training.inputs.RUN_VERSION", 1)
+        train(tmp_path / "first", **options, steps=2, progress=stop_at(1))
+    train(tmp_path / "first", **options, steps=2)
+    gramlet.train(DOCUMENTS, tmp_path / "second", start_from=tmp_path / "first", steps=1)
+    assert json.loads((tmp_path / "second/config.json").read_text())["xgram"]["buckets"] == 32
 
 
 def test_keywords_get_all_the_figures_of_a_step_and_so_does_the_log(tmp_path):

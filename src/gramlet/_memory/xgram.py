@@ -26,7 +26,7 @@ from gramlet._families.xgram.routing import (
     table_rows,
 )
 from gramlet._memory.history import TokenHistory
-from gramlet._memory.layer import Memory, Shape, Sizes, vocabulary_size
+from gramlet._memory.layer import Memory, Shape, Sizes
 from gramlet._memory.module import MemoryModule, Signal, model_shape
 from gramlet._memory.tables import NewTable, refiner_of, trainable_table, unallocated_table
 from gramlet._memory.views import RouteTable, View, Window
@@ -117,7 +117,7 @@ class XGram(MemoryModule, Memory):
 
     @staticmethod
     def config_keys(sizes: Sizes, tokenizer: Tokenizer, eos: int) -> dict[str, Any]:
-        xgram = adjusted(sizes.xgram or XGramConfig(), vocabulary_size(tokenizer))
+        xgram = sizes.xgram or XGramConfig()
         if sizes.memory_layers:
             if xgram.layers is not None:
                 raise GramletError("memory_layers and xgram.layers say the same thing: give one of them")

@@ -13,6 +13,9 @@ from gramlet._decoder.architecture import MEMORY_SIZES, backbone_sizes, memory_n
 from gramlet._decoder.checkpoint import RECORD, WEIGHTS, read_config
 from gramlet._decoder.vocabulary import TOKENIZER, read_tokenizer
 from gramlet._errors import GramletError
+from gramlet._families.xgram.config import XGramConfig, is_given
+from gramlet._families.xgram.routing import adjusted
+from gramlet._memory.layer import vocabulary_size
 from gramlet._sources.config import end_token, integer
 from gramlet._sources.models import fetch_side_files, open_model
 from gramlet._text.texts import TextSource, open_texts, passages_of
@@ -113,7 +116,18 @@ class Inputs:
             **{n: v for n, v in defaults.items() if getattr(self.settings, n) is None}
         )
         settings = settings.changed(table_precision=settings.table_precision or settings.precision)
+        if self.memory == "xgram" and not is_earlier:
+            settings = settings.changed(xgram=self._adjusted_xgram())
         return replace(self, settings=settings, version=1 if is_earlier else RUN_VERSION)
+
+    def _adjusted_xgram(self) -> XGramConfig | None:
+        """X-GRAM's settings, adjusted to the vocabulary, or in the same way as the starting checkpoint's."""
+        given = self.settings.xgram
+        if self.start and self.starts_with_memory:
+            stored, names = self.start.config["xgram"], ("hashing", "buckets")
+            return given and replace(given, **{n: stored[n] for n in names if not is_given(given, n)})
+        result = adjusted(given or XGramConfig(), vocabulary_size(self.tokenizer))
+        return given if result == XGramConfig() else result
 
     def control(self) -> "Inputs":
         """The same backbone, initial weights and batches, without the memory."""
