@@ -2,9 +2,12 @@ import shutil
 
 import numpy as np
 import pytest
+from ggufs import outline, save_gguf
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 from stock_models import EMBEDDING, rewrite
+from tiny_adapters import ENGRAM, base_model, with_memory
+from transformers import AutoModelForCausalLM
 
 import gramlet
 from gramlet import GramletError
@@ -62,6 +65,34 @@ def test_a_local_source_gives_away_neither_its_path_nor_its_own_base(source, tmp
     assert str(tmp_path) not in (pack.path / "README.md").read_text()
 
 
+def test_the_files_beside_a_named_gguf_are_not_its_credit(tmp_path, rng):
+    project = tmp_path / "project"
+    model = save_gguf(project / "model.gguf", *outline("qwen", rng))
+    for name in ("README.md", "LICENSE"):
+        (project / name).write_text("my private notes")
+
+    def copies(folder):
+        return {file.name for file in folder.rglob("*.*") if b"private notes" in file.read_bytes()}
+
+    pack = gramlet.compress(model, tmp_path / "pack")
+    attached = gramlet.attach(model, pack, tmp_path / "attached")
+    assert not (copies(pack.path) or copies(attached) or (attached / "LICENSE").exists())
+    assert copies(gramlet.attach(project, pack, tmp_path / "from the folder")) == {"SOURCE_README.md"}
+
+
+def test_a_shrunk_adapter_names_its_base(hub, tmp_path):
+    base_model().save_pretrained(tmp_path / "base")
+    hub.publish("org/base", tmp_path / "base")
+    model = with_memory(AutoModelForCausalLM.from_pretrained("org/base"), ENGRAM)
+    model.save_pretrained(tmp_path / "adapter")
+    shrunk = gramlet.shrink(tmp_path / "adapter", tmp_path / "shrunk")
+    assert (metadata(shrunk)["base_model"], metadata(shrunk)["base_model_relation"]) == (
+        "org/base",
+        "adapter",
+    )
+    assert "weights are not included" in (shrunk / "README.md").read_text()
+
+
 @pytest.mark.parametrize("name", ["<img src=x>", "a|b", "`[x](y)`", "``\n\n# *x*", "![x](y)"])
 def test_a_tables_name_stays_text(name, tmp_path, rng):
     gramlet.compress(rng.normal(size=(40, 32)), tmp_path, tensor=name, effort="fast")
@@ -91,6 +122,7 @@ def test_only_our_own_card_is_replaced(source, tmp_path):
 )
 def test_a_broken_card_is_kept_and_reported(card, source, tmp_path):
     (source / "README.md").write_bytes(card)
+    (source / "LICENSE.txt").unlink()
     with pytest.warns(UserWarning, match="cannot read the license"):
         pack = gramlet.compress(source, tmp_path / "pack", tensor=EMBEDDING, effort="fast")
     assert (pack.path / "SOURCE_README.md").read_bytes() == card

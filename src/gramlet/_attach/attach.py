@@ -23,12 +23,12 @@ from gramlet._attach.matching import matching_pack
 from gramlet._attach.mlx import forget_storage, is_for_mlx, mlx_fault
 from gramlet._attach.replaced import record_replaced
 from gramlet._cards.credit import credit_of, is_credit
-from gramlet._cards.kinds import attached_card, attached_gguf_card, attached_mlx_card
+from gramlet._cards.kinds import attached_adapter_card, attached_card, attached_gguf_card, attached_mlx_card
 from gramlet._errors import GramletError
 from gramlet._families.discovery import least_build, model_side_files
 from gramlet._pack.manifest import MANIFEST, PACK_FOLDER, Manifest, dump_manifest, read_manifest
 from gramlet._pack.pack import Pack, open_pack
-from gramlet._sources.models import is_adapter, located_name, portable_name, require_config
+from gramlet._sources.models import is_adapter, located_name, needs_base, portable_name, require_config
 from gramlet._sources.side_files import MODULE_WEIGHTS
 from gramlet._sources.stores import LocalStore, fetch_all, stamp_of
 from gramlet._sources.tensors import Checkpoint
@@ -94,7 +94,8 @@ def attached_model(source: Checkpoint, opened: Pack, folder: Path, trust_pack: b
     else:
         opened = matching_pack(require_config(source), opened, trust_pack=trust_pack)
         in_mlx = is_for_mlx(source) and not mlx_fault(opened)
-        card = (attached_mlx_card if in_mlx else attached_card)(opened.manifest, credit_of(source))
+        kind = attached_adapter_card if needs_base(source) else attached_mlx_card if in_mlx else attached_card
+        card = kind(opened.manifest, credit_of(source))
         model, copied = _checkpoint(source, opened, folder)
     credit = {name: Contents.of(data) for name, data in card.files(folder).items()}
     return Output(

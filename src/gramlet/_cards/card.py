@@ -53,14 +53,15 @@ class Card:
         credit, sentences = self.credit, []
         if credit.model:
             sentences.append(f"It was made from {quoted(credit.model)} on the Hugging Face Hub.")
+        legal = [quoted(file) for file in credit.files if file != SOURCE_CARD]
         if stated := credit.metadata.get("license_name") or credit.metadata.get("license"):
             names = ", ".join(map(quoted, [stated] if isinstance(stated, str) else stated))
             sentences.append(f"The source's license is {names}.")
-        elif self.relation:
+        elif self.relation and not legal:
             sentences.append(
                 "gramlet found no license for the source. Look it up before you share this folder."
             )
-        if legal := [quoted(file) for file in credit.files if file != SOURCE_CARD]:
+        if legal:
             sentences.append(f"The terms are in {', '.join(legal)}.")
         if SOURCE_CARD in credit.files:
             sentences.append(f"[The source's own card]({SOURCE_CARD}) credits its authors and its data.")

@@ -27,10 +27,11 @@ class Credit:
     model: str | None = None  # its Hub id
     metadata: Mapping[str, str | list[str]] = field(default_factory=dict)
     files: Mapping[str, bytes] = field(default_factory=dict)  # to keep beside the new card
+    adapter_of: str | None = None  # the Hub id of its base model, if it is one of gramlet's adapters
 
 
 def credit_of(source: Checkpoint) -> Credit:
-    credit = _credit_in(source.store)
+    credit = Credit() if source.is_lone_file else _credit_in(source.store)
     if not source.gguf:
         return credit
     stated = _texts({key: source.gguf.get(name) for key, name in GGUF_KEYS.items()})
@@ -59,11 +60,14 @@ def read_credit(files: Iterable[str], fetch: Callable[[str], Path], model: str |
     if card is None:
         return Credit(model, {}, kept)
     metadata, text = _metadata(paths[card]), kept.pop(card)
+    base, adapter_of = str(metadata.get("base_model", "")) or None, None
     if SIGNATURE.encode() not in text:
         kept[SOURCE_CARD] = text
-    elif metadata.get("base_model_relation") != "adapter":  # gramlet's own card passes its base model on
-        model = model or str(metadata.get("base_model", "")) or None
-    return Credit(model, {key: metadata[key] for key in INHERITED if key in metadata}, kept)
+    elif metadata.get("base_model_relation") == "adapter":
+        adapter_of = base
+    else:  # gramlet's own card passes its base model on
+        model = model or base
+    return Credit(model, {key: metadata[key] for key in INHERITED if key in metadata}, kept, adapter_of)
 
 
 def is_credit(file: str) -> bool:

@@ -10,6 +10,7 @@ from gramlet._util.files import format_bytes
 
 HERE = "this/folder"
 ANYWHERE = f"Replace `{HERE}` with a local path or the id of this repository."
+BASE_NOT_INCLUDED = "The base model's weights are not included, and are fetched when you load the adapter."
 INSTALLING = (
     "gramlet is a Python package. To install it, run `pip install .` in a clone of its source, or install "
     "the wheel of a release."
@@ -41,7 +42,17 @@ def attached_card(manifest: Manifest, credit: Credit, *, resaved: bool = False) 
         f"To use it in an existing program, start the program with `gramlet run`. {INSTALLING}"
     )
     paragraphs = [summary, *_tables(manifest), usage, tools]
-    return Card("A model on a gramlet pack", paragraphs, credit, None if resaved else "quantized", None)
+    return Card(_title(manifest), paragraphs, credit, None if resaved else "quantized", None)
+
+
+def attached_adapter_card(manifest: Manifest, credit: Credit) -> Card:
+    summary = (
+        "This is a memory adapter for a language model, and gramlet has compressed its tables into `pack/`. "
+        f"{BASE_NOT_INCLUDED}"
+    )
+    usage = _python(f'model = gramlet.load_model("{HERE}")')
+    paragraphs = [summary, *_tables(manifest), usage, f"{ANYWHERE} {INSTALLING}"]
+    return Card(_title(manifest), paragraphs, replace(credit, model=credit.adapter_of), "adapter")
 
 
 def attached_mlx_card(manifest: Manifest, credit: Credit) -> Card:
@@ -52,7 +63,7 @@ def attached_mlx_card(manifest: Manifest, credit: Credit) -> Card:
     usage = f"```sh\ngramlet run mlx_vlm.generate --model {HERE} --prompt Hello\n```"
     needs = f"{ANYWHERE} In your own code, call `gramlet.register()` before `mlx_vlm.load`. {INSTALLING}"
     paragraphs = [summary, usage, needs, *_tables(manifest)]
-    return Card("An MLX model on a gramlet pack", paragraphs, credit, "quantized", None)
+    return Card(_title(manifest), paragraphs, credit, "quantized", None)
 
 
 def attached_gguf_card(manifest: Manifest, credit: Credit, build: str) -> Card:
@@ -66,7 +77,7 @@ def attached_gguf_card(manifest: Manifest, credit: Credit, build: str) -> Card:
         f"FOLDER/model.gguf` instead of `-hf`. You need llama.cpp {build} or later. {INSTALLING}"
     )
     paragraphs = [summary, usage, needs, *_tables(manifest)]
-    return Card("A GGUF on a gramlet pack", paragraphs, credit, "quantized")
+    return Card(_title(manifest), paragraphs, credit, "quantized")
 
 
 def decompressed_card(manifest: Manifest, credit: Credit) -> Card:
@@ -79,9 +90,7 @@ def decompressed_card(manifest: Manifest, credit: Credit) -> Card:
 
 def adapter_card(memory: str, parameters: int, credit: Credit, has_base: bool) -> Card:
     summary = f"{memory} memory of {parameters:,} parameters was added to a language model with gramlet. " + (
-        "The base model's weights are included."
-        if has_base
-        else "The base model's weights are not included, and are fetched when you load the adapter."
+        "The base model's weights are included." if has_base else BASE_NOT_INCLUDED
     )
     usage = _python(f'model = gramlet.load_model("{HERE}")')
     return Card("A gramlet memory adapter", [summary, usage, ANYWHERE], credit, "adapter")
@@ -96,6 +105,10 @@ def trained_card(memory: str, parameters: int, in_tables: int) -> Card:
     usage = _python(f'model = gramlet.load_model("{HERE}")')
     credit = Credit(metadata={"pipeline_tag": "text-generation"})
     return Card("A model trained with gramlet", [summary, usage, ANYWHERE], credit, None)
+
+
+def _title(manifest: Manifest) -> str:
+    return f"{quoted(manifest.source)}, compressed with gramlet"
 
 
 def _tables(manifest: Manifest) -> list[str]:

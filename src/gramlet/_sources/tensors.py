@@ -153,10 +153,15 @@ class Checkpoint:
             *(folder / file for file in files if (folder / file).is_file()),
         ]
 
+    @property
+    def is_lone_file(self) -> bool:
+        """Whether the user named one local file. Its folder may hold other models, or private files."""
+        return not (self.store.revision or Path(self._label).is_dir() or self.is_attached_gguf)
+
     @cached_property
     def projector(self) -> str | None:
-        """A GGUF's image encoder. It is None for a single local file, whose folder may hold other models."""
-        if not self.gguf or not (self.store.revision or Path(self._label).is_dir() or self.is_attached_gguf):
+        """A GGUF's image encoder."""
+        if not self.gguf or self.is_lone_file:
             return None
         return choice.choose_projector(self.store.files, next(iter(self.splits)))
 
