@@ -219,6 +219,13 @@ def test_bad_programs_and_models_are_refused(model, server, tmp_path):
             words(*command)
 
 
+def test_transformers_serve_names_the_extra_that_it_needs(monkeypatch):
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    program = shutil.which("transformers", path=Path(sys.executable).parent)
+    with pytest.raises(GramletError, match="needs uvicorn: install gramlet with its serve extra"):
+        gramlet.run([program, "serve", "attached"], dry_run=True)
+
+
 @pytest.mark.parametrize(
     ("file", "harm", "message"),
     [

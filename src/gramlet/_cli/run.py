@@ -23,8 +23,8 @@ def run(
     pack: Annotated[
         str | None,
         Option(
-            help="The folder or Hub id of a pack to use with the ordinary GGUF that llama.cpp's -hf or -m "
-            "names. A copy of its other weights is stored in the Hugging Face cache."
+            help="The folder or Hub id of a pack to use with an ordinary GGUF. Give the GGUF with "
+            "llama.cpp's -hf or -m. gramlet copies the GGUF's other weights to the Hugging Face cache."
         ),
     ] = None,
     placement: Annotated[

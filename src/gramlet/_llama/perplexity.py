@@ -91,7 +91,8 @@ class Perplexity:
                 process.wait()
                 log.seek(0)
                 last = log.read().decode(errors="replace").strip().splitlines()[-LOG_LINES:]
-                raise GramletError("\n  ".join([f"{self._program} stopped early:", *last])) from None
+                case = "with gramlet's plug-in" if rows else "on the unmodified model"
+                raise GramletError("\n  ".join([f"{self._program} stopped early {case}:", *last])) from None
             if served.result() < self._context and rows:
                 raise GramletError(f"{self._program} did not read its rows from the plug-in")
 

@@ -45,7 +45,8 @@ class RowOptimizer(torch.optim.AdamW):
         if isinstance(params, nn.Module):
             if not (memories := [module for module in params.modules() if isinstance(module, MemoryModule)]):
                 raise GramletError(
-                    f"this {type(params).__name__} has no memory: give RowOptimizer its tables"
+                    f"this {type(params).__name__} has no memory from gramlet. Train it with "
+                    "torch.optim.AdamW, or pass RowOptimizer a list of the model's own tables"
                 )
             groups: list[dict[str, Any]] = [
                 {"params": [w for t in own.tables_by_name().values() for w in t.parameters()], **rows}

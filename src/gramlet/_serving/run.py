@@ -18,7 +18,7 @@ from gramlet._serving.llama import launch as llama
 from gramlet._serving.mlx import hooks as mlx
 from gramlet._serving.mlx.attached import check_options
 from gramlet._serving.options import Options
-from gramlet._util.arguments import Location
+from gramlet._util.arguments import Location, require_packages
 from gramlet._util.programs import become, command_line
 from gramlet._util.progress import Progress
 from gramlet._util.seams import wrap_classmethod
@@ -105,8 +105,8 @@ def run(
         command: The program and its arguments, as a list. It can be one of llama.cpp's programs, or any
             program that starts Python, where `register` is then called. A model that llama.cpp's `-hf` names
             is downloaded first.
-        pack: The folder or Hub id of a pack to use with the ordinary GGUF that llama.cpp's `-hf` or `-m`
-            names. That GGUF's own table is not downloaded.
+        pack: The folder or Hub id of a pack to use with an ordinary GGUF. Give the GGUF with llama.cpp's
+            `-hf` or `-m`. The GGUF's own table is not downloaded.
         placement: Where to keep the tables. With "disk", they are memory-mapped, and the system caches as
             much as fits. With "ram", they are loaded. The default is "disk" for llama.cpp and mlx-vlm, and
             "ram" for transformers, which also accepts GPU placements.
@@ -147,6 +147,8 @@ def prepare(
             f"`gramlet run` cannot pass a budget to {name}. For vLLM, set it as the manual's page on "
             "engines shows"
         )
+    if Path(name).stem == "transformers" and arguments[:1] == ["serve"]:
+        require_packages("`transformers serve`", "fastapi", "openai", "uvicorn", extra="serve")
     if Path(name).name.startswith("mlx_vlm."):  # otherwise a server would fail only at its first request
         check_options(options)
     return Prepared(words, _for_python(options))

@@ -50,7 +50,7 @@ def require_extra(*more: str) -> None:
     require_packages("running a model", "torch", "transformers", *more)
 
 
-def require_packages(purpose: str, *packages: str) -> None:
+def require_packages(purpose: str, *packages: str, extra: str = "models") -> None:
     for package in packages:
         if importlib.util.find_spec(package) is None:
-            raise GramletError(f"{purpose} needs {package}: install gramlet with its models extra")
+            raise GramletError(f"{purpose} needs {package}: install gramlet with its {extra} extra")
