@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers
 from layouts import every_row
+from safetensors.torch import save_file
 from stock_models import EMBEDDING, load_stock, rewrite, save_model, stock_on_decoded_rows
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
@@ -181,6 +182,13 @@ def test_a_resumed_run_does_not_run_the_model_again(decoder, tmp_path, monkeypat
     with pytest.raises(GramletError, match="pass --effort fast to resume"):
         gramlet.shrink(decoder[0], tmp_path, bits=2, effort="fast")
     assert gramlet.inspect(gramlet.shrink(decoder[0], tmp_path, effort="fast")) == gramlet.inspect(decoder[1])
+
+
+def test_a_fitted_pack_holds_no_sample_of_unrelated_weights(decoder, tmp_path):
+    folder = rewrite(decoder[0], tmp_path / "source")
+    save_file({"a_secret": torch.ones(4, 4)}, folder / "customers.safetensors")
+    samples = gramlet.compress(folder, tmp_path / "pack", bits=3, effort="fast").manifest.fit.backbone
+    assert samples and "a_secret" not in {sample.name for sample in samples}
 
 
 def test_a_fitted_pack_knows_its_backbone_and_each_of_its_rows(decoder, tmp_path):

@@ -18,6 +18,7 @@ from gramlet._attach.attached import (
 )
 from gramlet._attach.backbone import Backbone
 from gramlet._attach.earlier import CONFIG
+from gramlet._attach.foreign import foreign_files
 from gramlet._attach.gguf import check_gguf_match, gguf_backbone
 from gramlet._attach.matching import matching_pack
 from gramlet._attach.mlx import forget_storage, is_for_mlx, mlx_fault
@@ -150,7 +151,8 @@ def files_beside(backbone: Backbone, but: Collection[str]) -> Files:
 
 
 def report_left_behind(source: Checkpoint, output: Output) -> None:
-    taken = {name.partition("/")[0] for name in (*output.files, *source.names.values())}
+    weights = set(source.names.values()) - foreign_files(source)
+    taken = {name.partition("/")[0] for name in (*output.files, *weights)}
     names = dict.fromkeys(file.partition("/")[0] for file in ([] if source.gguf else source.store.files))
     if left := [name for name in names if not (name in taken or name.startswith(".") or is_credit(name))]:
         more = f", and {len(left) - LEFT_SHOWN:,} more" if len(left) > LEFT_SHOWN else ""

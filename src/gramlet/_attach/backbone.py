@@ -9,6 +9,7 @@ from typing import Any
 
 from gramlet._assembly import Contents, Link, Output, Step, assemble, copying_all
 from gramlet._attach.attached import GUARD_TENSOR, UNLISTED
+from gramlet._attach.foreign import foreign_files
 from gramlet._attach.mlx import MLX_FORMAT
 from gramlet._errors import GramletError
 from gramlet._families.discovery import family_of
@@ -29,8 +30,9 @@ class Backbone:
         self.files: dict[str, list[Tensor]] = defaultdict(list)
         # Files that the index does not list, such as a draft head's. Unmodified loaders ignore them.
         self.unlisted: dict[str, list[Tensor]] = defaultdict(list)
+        foreign = foreign_files(checkpoint)
         for name, file in checkpoint.names.items():
-            if name not in left_out:
+            if name not in left_out and file not in foreign:
                 (self.unlisted if file in checkpoint.side_files else self.files)[file].append(
                     checkpoint.tensor(name)
                 )

@@ -1,5 +1,6 @@
 """The credit for the model that a folder was made from: its name, its license and its own card."""
 
+import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +14,10 @@ from gramlet._sources.tensors import Checkpoint
 CARD, SOURCE_CARD = "README.md", "SOURCE_README.md"
 SIGNATURE = "<!-- Written by gramlet. Delete this line, and gramlet will leave your edits alone. -->"
 LEGAL_FILES = ("LICENSE", "LICENCE", "COPYING", "NOTICE", "USE_POLICY")  # prefixes of file names
+# It matches license.md and LICENSE-MODEL, but neither license_keys.txt nor notice_to_team.md.
+LEGAL_FILE = re.compile(
+    "|".join(rf"(?i:{name}(\.(txt|md|rst|pdf|html))?)|{name}(?!.*(?i:key))[^/]*" for name in LEGAL_FILES)
+)
 INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag", "library_name")
 GGUF_KEYS = {
     "license": "general.license",
@@ -71,8 +76,7 @@ def read_credit(files: Iterable[str], fetch: Callable[[str], Path], model: str |
 
 
 def is_credit(file: str) -> bool:
-    name = file.upper()
-    return "/" not in file and (name.startswith(LEGAL_FILES) or name in (CARD.upper(), SOURCE_CARD.upper()))
+    return bool(LEGAL_FILE.fullmatch(file)) or file.upper() in (CARD.upper(), SOURCE_CARD.upper())
 
 
 def _credit_in(store: Store) -> Credit:

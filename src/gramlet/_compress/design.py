@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from gramlet._attach.foreign import foreign_files
 from gramlet._codecs.catalogue import MAX_BITS, WINDOW_BITS, Format
 from gramlet._codecs.coding import MAX_EXACT_ROWS
 from gramlet._compress.bits import RATES, fewest_bits
@@ -145,9 +146,9 @@ class _Designer:
             tried[bits].get(name) or chooser.choose(self._wanted) for name, chooser in choosers.items()
         ]
         is_fitted = any(choice.reading for choice in choices)
-        others = {matrix_name(name) for name in self._checkpoint.names} - {
-            t.name for m in self._matrices for t in m.tensors
-        }
+        foreign = foreign_files(self._checkpoint)
+        others = {matrix_name(name) for name, file in self._checkpoint.names.items() if file not in foreign}
+        others -= {tensor.name for matrix in self._matrices for tensor in matrix.tensors}
         return self._design(choices, sorted(others) if is_fitted else [], cost)
 
     def _chooser(self, matrix: Matrix, reader: Reader) -> Chooser:
