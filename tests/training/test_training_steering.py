@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from huggingface_hub import ModelCard
+from platforms import sends_a_signal
 from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny_models import word_tokenizer
@@ -140,6 +142,25 @@ def test_a_run_of_an_earlier_release_goes_on_from_its_weights(in_one_file, tmp_p
     result = gramlet.train(DOCUMENTS, out, **options, progress=lambda done, total: steps.append(done))
     assert steps == [5, 6, 7, 8] and "earlier release" not in capsys.readouterr().err
     assert gramlet.train(DOCUMENTS, out, **options) == result
+
+
+@sends_a_signal
+@pytest.mark.parametrize(("presses", "resumed_steps"), [(1, [4]), (2, [1, 2, 3, 4])])
+def test_ctrl_c_saves_the_step_unless_it_is_pressed_again(presses, resumed_steps, tmp_path, request):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
+
+    def press(done, total):
+        for _ in range(presses * (done == 2)):
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path / "out", steps=4, progress=press)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    steps = []
+    train(tmp_path / "out", steps=4, progress=lambda done, total: steps.append(done))
+    train(tmp_path / "whole", steps=4)
+    assert steps == resumed_steps and weights(tmp_path / "out") == weights(tmp_path / "whole")
 
 
 def tokenizer_of(size, folder):
@@ -312,7 +333,7 @@ def test_a_folder_of_text_may_hold_the_run_and_its_held_out_text(tmp_path):
     assert gramlet.train(corpus, tmp_path / "other", **options) == result
 
 
-def test_the_card_counts_the_parameters_and_its_example_runs(pair):
+def test_the_card_counts_the_parameters_and_its_example_runs(pair, registered, caplog):
     card, stored = ModelCard.load(pair[0] / "README.md"), load_file(pair[0] / "model.safetensors")
     sizes = {name: tensor.numel() for name, tensor in stored.items() if tensor.is_floating_point()}
     in_tables = sum(size for name, size in sizes.items() if name.endswith("table.weight"))
@@ -323,7 +344,7 @@ def test_the_card_counts_the_parameters_and_its_example_runs(pair):
         None,
     ) and "`xgram`" in card.text
     exec(card.text.split("```python")[1].split("```")[0].replace("this/folder", str(pair[0])), scope := {})
-    assert scope["model"].config.memory == "xgram"
+    assert scope["generate"].model.config.memory == "xgram" and "not supported" not in caplog.text
 
 
 def test_a_setting_without_effect_is_an_error_unless_it_is_in_the_shared_config(tmp_path):

@@ -59,7 +59,8 @@ class Card:
             sentences.append(f"The source's license is {names}.")
         elif self.relation and not legal:
             sentences.append(
-                "gramlet found no license for the source. Look it up before you share this folder."
+                "gramlet found no license for the source. If someone else made it, look up its license "
+                "before you share this folder."
             )
         if legal:
             sentences.append(f"The terms are in {', '.join(legal)}.")

@@ -11,10 +11,8 @@ from gramlet._util.files import format_bytes
 HERE = "this/folder"
 ANYWHERE = f"Replace `{HERE}` with a local path or the id of this repository."
 BASE_NOT_INCLUDED = "The base model's weights are not included, and are fetched when you load the adapter."
-INSTALLING = (
-    "gramlet is a Python package. To install it, run `pip install .` in a clone of its source, or install "
-    "the wheel of a release."
-)
+INSTALLING = "gramlet is a Python package. To install it, run `pip install {}` in a clone of its source."
+WITHOUT_TORCH, WITH_TORCH = INSTALLING.format("."), INSTALLING.format('".[models]"')
 
 
 def pack_card(manifest: Manifest, credit: Credit) -> Card:
@@ -37,9 +35,15 @@ def attached_card(manifest: Manifest, credit: Credit, *, resaved: bool = False) 
         "model loads only through gramlet."
     )
     usage = _python(f'model = gramlet.load_model("{HERE}")')
+    if credit.metadata.get("library_name") == "sentence-transformers":
+        usage = _python(
+            "gramlet.register()",
+            f'model = SentenceTransformer("{HERE}")',
+            imports="from sentence_transformers import SentenceTransformer\n",
+        )
     tools = (
         f"{ANYWHERE} After `gramlet.register()`, transformers' own `from_pretrained` loads the model too. "
-        f"To use it in an existing program, start the program with `gramlet run`. {INSTALLING}"
+        f"To use it in an existing program, start the program with `gramlet run`. {WITH_TORCH}"
     )
     paragraphs = [summary, *_tables(manifest), usage, tools]
     return Card(_title(manifest), paragraphs, credit, None if resaved else "quantized", None)
@@ -51,7 +55,7 @@ def attached_adapter_card(manifest: Manifest, credit: Credit) -> Card:
         f"{BASE_NOT_INCLUDED}"
     )
     usage = _python(f'model = gramlet.load_model("{HERE}")')
-    paragraphs = [summary, *_tables(manifest), usage, f"{ANYWHERE} {INSTALLING}"]
+    paragraphs = [summary, *_tables(manifest), usage, f"{ANYWHERE} {WITH_TORCH}"]
     return Card(_title(manifest), paragraphs, replace(credit, model=credit.adapter_of), "adapter")
 
 
@@ -61,7 +65,7 @@ def attached_mlx_card(manifest: Manifest, credit: Credit) -> Card:
         "unchanged. To use it, run mlx-vlm through gramlet:"
     )
     usage = f"```sh\ngramlet run mlx_vlm.generate --model {HERE} --prompt Hello\n```"
-    needs = f"{ANYWHERE} In your own code, call `gramlet.register()` before `mlx_vlm.load`. {INSTALLING}"
+    needs = f"{ANYWHERE} In your own code, call `gramlet.register()` before `mlx_vlm.load`. {WITHOUT_TORCH}"
     paragraphs = [summary, usage, needs, *_tables(manifest)]
     return Card(_title(manifest), paragraphs, credit, "quantized", None)
 
@@ -74,7 +78,7 @@ def attached_gguf_card(manifest: Manifest, credit: Credit, build: str) -> Card:
     usage = "```sh\ngramlet run llama-server -hf OWNER/REPO\n```"
     needs = (
         "Replace `OWNER/REPO` with the id of this repository. For a copy on your disk, pass `-m "
-        f"FOLDER/model.gguf` instead of `-hf`. You need llama.cpp {build} or later. {INSTALLING}"
+        f"FOLDER/model.gguf` instead of `-hf`. You need llama.cpp {build} or later. {WITHOUT_TORCH}"
     )
     paragraphs = [summary, usage, needs, *_tables(manifest)]
     return Card(_title(manifest), paragraphs, credit, "quantized")
@@ -93,7 +97,7 @@ def adapter_card(memory: str, parameters: int, credit: Credit, has_base: bool) -
         "The base model's weights are included." if has_base else BASE_NOT_INCLUDED
     )
     usage = _python(f'model = gramlet.load_model("{HERE}")')
-    return Card("A gramlet memory adapter", [summary, usage, ANYWHERE], credit, "adapter")
+    return Card("A gramlet memory adapter", [summary, usage, f"{ANYWHERE} {WITH_TORCH}"], credit, "adapter")
 
 
 def trained_card(memory: str, parameters: int, in_tables: int) -> Card:
@@ -102,9 +106,14 @@ def trained_card(memory: str, parameters: int, in_tables: int) -> Card:
         f"memory is {quoted(memory)}, and {in_tables:,} of the parameters are in the memory's tables. "
         "`training.json` has the run's settings and its result."
     )
-    usage = _python(f'model = gramlet.load_model("{HERE}")')
+    usage = _python(
+        "gramlet.register()",
+        f'generate = pipeline("text-generation", "{HERE}")',
+        'print(generate("The", max_new_tokens=20))',
+        imports="from transformers import pipeline\n",
+    )
     credit = Credit(metadata={"pipeline_tag": "text-generation"})
-    return Card("A model trained with gramlet", [summary, usage, ANYWHERE], credit, None)
+    return Card("A model trained with gramlet", [summary, usage, f"{ANYWHERE} {WITH_TORCH}"], credit, None)
 
 
 def _title(manifest: Manifest) -> str:
@@ -141,5 +150,5 @@ def _cost(fit: Fit) -> list[str]:
     return ["\n".join([*header, *rows]), replace(cost, losses=losses).verdict(), *map(quoted, fit.notes)]
 
 
-def _python(*lines: str) -> str:
-    return "\n".join(["```python", "import gramlet", "", *lines, "```"])
+def _python(*lines: str, imports: str = "") -> str:
+    return "\n".join(["```python", "import gramlet", imports, *lines, "```"])

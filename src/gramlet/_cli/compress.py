@@ -63,5 +63,5 @@ def _next_steps(source: str, out: Path) -> Iterator[tuple[str, str]]:
             table["codec"] != "cp" and table["family"] for table in gramlet.inspect(out.absolute())["tables"]
         ):
             yield "calibrate", command_line("calibrate", source, out, "--text", "sample.txt")
-        yield "measure it", command_line("eval", source, "--pack", out, "--text", "held_out.txt")
+        yield "measure it", command_line("eval", source, "--pack", out, "--text", "YOUR_TEXT")
     yield "attach it", command_line("attach", source, out, "attached")

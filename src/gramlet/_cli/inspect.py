@@ -7,6 +7,7 @@ from typing import Any
 import gramlet
 from gramlet._cli.display import explain_error, print_paragraph, print_table, shape_cells
 from gramlet._cli.options import AsJson, FirstLevel, PackPath, Revision
+from gramlet._families.discovery import family_of
 from gramlet._pack.cost import USUAL_TYPE
 from gramlet._util.files import format_bytes
 
@@ -41,6 +42,8 @@ def print_pack(report: dict[str, Any]) -> None:
     explain_error(report["tables"])
     for sentences in (line for table in report["tables"] for line in _stages(table)):
         print_paragraph(sentences)
+    if any((family := family_of(table["name"])) and family.folds for table in report["tables"]):
+        print("The source has more rows than this, because each token's rows were merged without any loss.")
     _print_cost(report)
     source = report["source"] + (f" at {report['revision']}" if report["revision"] else "")
     before, after = report["source_bytes"], report["bytes"]

@@ -71,7 +71,7 @@ def shrink(
                 "--pack",
                 out / "pack",
                 "--text",
-                "held_out.txt",
+                "YOUR_TEXT",
                 *(["--revision", revision] if revision else []),
             ]
             steps.append(("measure it", command_line("eval", model, *words)))

@@ -138,11 +138,12 @@ def train(
         return
     typer.echo(_outcome(out, result))
     used = read_json(out / RECORD)["inputs"]
-    next_steps = [("shrink it", command_line("shrink", out, "small"))] if used["memory"] != "none" else []
+    shrinking = command_line("shrink", out, f"{out.resolve().name}-small")
+    next_steps = [("shrink it", shrinking)] if used["memory"] != "none" else []
     if result.control and control:
         typer.echo(_outcome(control, result.control))
         words: list[object] = [out, "--against", control]
-        for text in [t for t in held_out or () if t.suffix.lower() not in TOKEN_FILES] or [Path("HELD_OUT")]:
+        for text in [t for t in held_out or () if t.suffix.lower() not in TOKEN_FILES] or [Path("YOUR_TEXT")]:
             words += ["--text", text]
         if used["text_field"] != TEXT_FIELD:
             words += ["--text-field", used["text_field"]]

@@ -34,6 +34,9 @@ class ModelLoader:
     from_pretrained = staticmethod(loading.from_pretrained)
 
 
+ModelLoader.__name__ = "GramletForCausalLM"  # `pipeline` warns unless it finds the model's class by name
+
+
 class BaseTokenizerLoader:
     """An adapter uses its base model's tokenizer, unless the adapter contains that entire model."""
 

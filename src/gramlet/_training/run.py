@@ -21,6 +21,7 @@ from gramlet._training.batches import Batches, TrainingBatch
 from gramlet._training.devices import choose_device, default_precision, new_model, place
 from gramlet._training.folder import LOGS, claim, finished_result, recorded_inputs, tidy
 from gramlet._training.inputs import Inputs, read_inputs
+from gramlet._training.interrupt import delayed_interrupt
 from gramlet._training.progress import Report, TrainingProgress, introduction, tensorboard_log
 from gramlet._training.ranks import ALONE, Ranks, join_ranks
 from gramlet._training.saves import Record, Saves
@@ -146,13 +147,16 @@ def _run(inputs: Inputs, out: Path, setup: _Setup) -> TrainingResult:
             max(steps / MEASUREMENTS, sum(batch.tokens.numel() for batch in held_out) / step_tokens)
         )
         started = saved_at = time.monotonic()
+        interrupted = stack.enter_context(delayed_interrupt())
         for done in range(first + 1, steps + 1):
             figures = trainer.step()
             if held_out and (done % measure_every == 0 or done == steps):
                 trainer.held_out_losses[done] = trainer.held_out_loss(held_out)
-            is_due = ranks.any(time.monotonic() - saved_at >= setup.checkpoint_seconds) or saves.is_kept(done)
-            if is_due and done < steps:
+            is_due = interrupted.is_set() or time.monotonic() - saved_at >= setup.checkpoint_seconds
+            if (ranks.any(is_due) or saves.is_kept(done)) and done < steps:
                 saves.save(_record(trainer, inputs))
+                if ranks.any(interrupted.is_set()):
+                    raise KeyboardInterrupt
                 saved_at = time.monotonic()
             pace = max(time.monotonic() - started, 1e-9) / (done - first)  # seconds per step
             more: Any = (

@@ -1,0 +1,34 @@
+"""Delays Ctrl-C until a training step has ended, so that the run can save it."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+NOTICE = b"\nSaving this step before stopping. Press Ctrl-C again to stop at once.\n"
+
+
+@contextmanager
+def delayed_interrupt() -> Iterator[threading.Event]:
+    """The first Ctrl-C sets the event, and is raised at the end. A program's own handler is left alone."""
+    pressed, usual = threading.Event(), signal.default_int_handler
+
+    def on_first(*_: object) -> None:
+        signal.signal(signal.SIGINT, usual)
+        pressed.set()
+        with suppress(OSError):
+            os.write(2, NOTICE)  # sys.stderr may be in the middle of a write
+
+    is_ours = (
+        threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGINT) is usual
+    )
+    if is_ours:
+        signal.signal(signal.SIGINT, on_first)
+    try:
+        yield pressed
+    finally:
+        if is_ours:
+            signal.signal(signal.SIGINT, usual)
+    if pressed.is_set():
+        raise KeyboardInterrupt
