@@ -19,6 +19,7 @@ from tiny_runs import SENTENCES, TINY, weights, write_corpus
 import gramlet
 from gramlet import GramletError
 from gramlet._cli.against import print_comparison
+from gramlet._training.interrupt import delayed_interrupt
 from gramlet._training.settings import merged
 
 XGRAM = {"memory": "xgram", "config": TINY | {"xgram": {"vip_tokens": 4, "buckets": 4}}}
@@ -144,12 +145,23 @@ def test_a_run_of_an_earlier_release_goes_on_from_its_weights(in_one_file, tmp_p
     assert gramlet.train(DOCUMENTS, out, **options) == result
 
 
+@pytest.fixture
+def in_a_terminal():
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores SIGINT
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
+@sends_a_signal
+def test_ctrl_c_that_kills_the_compiler_is_still_an_interrupt(in_a_terminal):
+    with pytest.raises(KeyboardInterrupt), delayed_interrupt():
+        signal.raise_signal(signal.SIGINT)
+        raise RuntimeError("the compiler died")
+
+
 @sends_a_signal
 @pytest.mark.parametrize(("presses", "resumed_steps"), [(1, [4]), (2, [1, 2, 3, 4])])
-def test_ctrl_c_saves_the_step_unless_it_is_pressed_again(presses, resumed_steps, tmp_path, request):
-    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
-
+def test_ctrl_c_saves_the_step_unless_it_is_pressed_again(presses, resumed_steps, tmp_path, in_a_terminal):
     def press(done, total):
         for _ in range(presses * (done == 2)):
             signal.raise_signal(signal.SIGINT)

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from gramlet._errors import GramletError
+
 NOTICE = b"\nSaving this step before stopping. Press Ctrl-C again to stop at once.\n"
 
 
@@ -27,6 +29,9 @@ def delayed_interrupt() -> Iterator[threading.Event]:
         signal.signal(signal.SIGINT, on_first)
     try:
         yield pressed
+    except Exception as error:  # a terminal sends Ctrl-C to torch's compiler too, which then fails
+        if not pressed.is_set() or isinstance(error, GramletError | OSError):
+            raise
     finally:
         if is_ours:
             signal.signal(signal.SIGINT, usual)
