@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from gramlet._attach.attached import attached_tables
-from gramlet._attach.backbone import Backbone
 from gramlet._attach.matching import matching_pack
 from gramlet._errors import GramletError
 from gramlet._gaterq import calibration
@@ -140,7 +139,7 @@ def _prepare_budget(
     calibration.check_budget(bits_read, len(errors))
     if bits_read == 1:
         return lambda model: None
-    stored = calibration.read_calibration(pack, Backbone(source, pack).fingerprint())
+    stored = calibration.read_calibration(pack, calibration.calibrated_model(source, pack))
     thresholds = stored.thresholds(policy, bits_read, errors)
 
     def apply(model: Any) -> None:

@@ -203,22 +203,30 @@ def test_only_a_models_own_files_travel_and_the_rest_are_listed(compressed, tmp_
     assert_same_logits(load_stock(tmp_path / "back"), gramlet.load_model(out))
 
 
-@pytest.mark.parametrize("has_index", [False, True])
-def test_weights_that_are_not_the_models_stay_behind(has_index, compressed, tmp_path, capsys):
+@pytest.mark.filterwarnings("ignore:.*the index is ignored")
+@pytest.mark.parametrize("index", ["absent", "sound", "damaged"])
+def test_weights_that_are_not_the_models_stay_behind(index, compressed, tmp_path, capsys):
     checkpoint, pack = compressed("llama_tied")
     source = rewrite(checkpoint, tmp_path / "source", config={"steering": "steering.safetensors"})
     weight_map = dict.fromkeys(load_file(source / "model.safetensors"), "model.safetensors")
-    if has_index:
-        (source / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
-    for file, name in {"customers": "secret", "steering": "vector", "extra": "model.extra.weight"}.items():
+    if index != "absent":
+        text = json.dumps({"weight_map": weight_map})
+        (source / "model.safetensors.index.json").write_text(text if index == "sound" else "{")
+    for file, name in {
+        "customers": "secret",
+        "old-00001-of-00001": "secret.0",
+        "steering": "vector",
+        "extra": "model.extra.weight",
+    }.items():
         save_file({name: torch.ones(2, 2)}, source / f"{file}.safetensors")
-    for file in ("license_keys.txt", "notice_to_team.md", "LICENSE-MODEL", "Notice.txt"):
+    for file in ("license_keys.txt", "notice_to_team.md", "LICENSE-MODEL", "License_apache-2.0.txt"):
         (source / file).write_text("secret" if file.islower() else "terms")
     out = gramlet.attach(source, pack, tmp_path / "out")
     everything = b"".join(file.read_bytes() for file in out.iterdir() if file.is_file())
     assert b"secret" not in everything and b'"vector"' in everything and b"model.extra" in everything
-    assert (out / "LICENSE-MODEL").exists() and (out / "Notice.txt").exists()
-    assert "copied: customers.safetensors, license_keys.txt, notice_to_team.md." in capsys.readouterr().err
+    assert (out / "LICENSE-MODEL").exists() and (out / "License_apache-2.0.txt").exists()
+    left = "customers.safetensors, license_keys.txt, notice_to_team.md, old-00001-of-00001.safetensors"
+    assert f"copied: {left}." in capsys.readouterr().err
 
 
 def test_a_failure_leaves_nothing_and_an_empty_folder_will_do(compressed, tmp_path):

@@ -39,9 +39,11 @@ def metadata(folder):
 
 
 def test_a_pack_and_an_attached_model_carry_the_sources_credit(source, hub, tmp_path):
+    (source / "License-of-our-lab.md").write_text("more terms")
     hub.publish("org/model", source)
     pack = gramlet.compress("org/model", tmp_path / "pack", tensor=EMBEDDING, effort="fast")
     attached = gramlet.attach("org/model", pack, tmp_path / "attached")
+    assert (attached / "License-of-our-lab.md").exists()
     again = gramlet.attach(attached, pack, tmp_path / "again")
     for folder, library in ((pack.path, "gramlet"), (attached, "transformers"), (again, "transformers")):
         assert metadata(folder) == {

@@ -23,7 +23,7 @@ from gramlet._attach.gguf import check_gguf_match, gguf_backbone
 from gramlet._attach.matching import matching_pack
 from gramlet._attach.mlx import forget_storage, is_for_mlx, mlx_fault
 from gramlet._attach.replaced import record_replaced
-from gramlet._cards.credit import credit_of, is_credit
+from gramlet._cards.credit import CARD, credit_of
 from gramlet._cards.kinds import attached_adapter_card, attached_card, attached_gguf_card, attached_mlx_card
 from gramlet._errors import GramletError
 from gramlet._families.discovery import least_build, model_side_files
@@ -154,7 +154,9 @@ def report_left_behind(source: Checkpoint, output: Output) -> None:
     weights = set(source.names.values()) - foreign_files(source)
     taken = {name.partition("/")[0] for name in (*output.files, *weights)}
     names = dict.fromkeys(file.partition("/")[0] for file in ([] if source.gguf else source.store.files))
-    if left := [name for name in names if not (name in taken or name.startswith(".") or is_credit(name))]:
+    if left := [
+        name for name in names if not (name in taken or name[0] == "." or name.lower() == CARD.lower())
+    ]:
         more = f", and {len(left) - LEFT_SHOWN:,} more" if len(left) > LEFT_SHOWN else ""
         print(
             "These files are not part of the model, and were not copied: "

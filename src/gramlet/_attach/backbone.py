@@ -24,13 +24,13 @@ from gramlet._util.files import Layout, TensorSpec, locked, safetensors_layout
 class Backbone:
     """The tensors of a checkpoint other than those of `tables`, file by file."""
 
-    def __init__(self, checkpoint: Checkpoint, tables: Iterable[str]) -> None:
+    def __init__(self, checkpoint: Checkpoint, tables: Iterable[str], with_foreign: bool = False) -> None:
         self.checkpoint = checkpoint
         left_out = {GUARD_TENSOR, *(name for table in tables for name in table_tensors(checkpoint, table))}
         self.files: dict[str, list[Tensor]] = defaultdict(list)
         # Files that the index does not list, such as a draft head's. Unmodified loaders ignore them.
         self.unlisted: dict[str, list[Tensor]] = defaultdict(list)
-        foreign = foreign_files(checkpoint)
+        foreign = () if with_foreign else foreign_files(checkpoint)
         for name, file in checkpoint.names.items():
             if name not in left_out and file not in foreign:
                 (self.unlisted if file in checkpoint.side_files else self.files)[file].append(

@@ -1,11 +1,12 @@
 """Find the weight files in a local model's folder that are not part of the model. They may be private."""
 
 import json
+import re
 
 from gramlet._attach.attached import attached_tables
-from gramlet._sources.index import NUMBERED, UNSHARDED
-from gramlet._sources.tensors import INDEX_SUFFIX, Checkpoint
+from gramlet._sources.tensors import Checkpoint
 
+USUAL_FILE = re.compile(r"model(.*-\d+-of-\d+)?\.safetensors")
 # Parts of a model that conversions keep in files of their own.
 OPTIONAL_PARTS = ("mtp", "ngram", "lm_head", "visual", "vision_tower", "vision_model", "audio_tower")
 
@@ -15,10 +16,10 @@ def foreign_files(checkpoint: Checkpoint) -> set[str]:
     if checkpoint.store.revision or checkpoint.gguf or attached_tables(checkpoint):
         return set()
     files = set(checkpoint.names.values())
-    if any(file.endswith(INDEX_SUFFIX) for file in checkpoint.store.files):
+    if checkpoint.has_index:
         main = files - checkpoint.side_files
     else:
-        main = {file for file in files if file == UNSHARDED or NUMBERED.fullmatch(file)} or files
+        main = set(filter(USUAL_FILE.fullmatch, files)) or files
     if main == files:
         return set()
     modules = {name.partition(".")[0] for name, file in checkpoint.names.items() if file in main}

@@ -14,9 +14,11 @@ from gramlet._sources.tensors import Checkpoint
 CARD, SOURCE_CARD = "README.md", "SOURCE_README.md"
 SIGNATURE = "<!-- Written by gramlet. Delete this line, and gramlet will leave your edits alone. -->"
 LEGAL_FILES = ("LICENSE", "LICENCE", "COPYING", "NOTICE", "USE_POLICY")  # prefixes of file names
-# It matches license.md and LICENSE-MODEL, but neither license_keys.txt nor notice_to_team.md.
-LEGAL_FILE = re.compile(
-    "|".join(rf"(?i:{name}(\.(txt|md|rst|pdf|html))?)|{name}(?!.*(?i:key))[^/]*" for name in LEGAL_FILES)
+# A local folder may also hold private files such as license_keys.txt, so only these names count there.
+USUAL_NAME = re.compile(
+    rf"({'|'.join(LEGAL_FILES)}|(SOURCE_)?README)S?"
+    r"([-_. \d]|MODEL|CODE|WEIGHTS|AGREEMENT|THIRD.?PARTY|APACHE|MIT|BSD|LLAMA|GEMMA|QWEN)*"
+    r"(\.(TXT|MD|RST|PDF|HTML))?"
 )
 INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag", "library_name")
 GGUF_KEYS = {
@@ -53,7 +55,8 @@ def credit_by_name(model: str) -> Credit:
 
 def read_credit(files: Iterable[str], fetch: Callable[[str], Path], model: str | None) -> Credit:
     """Read the card and licenses among `files`. `model` is their repository on the Hub, if any."""
-    paths = {file: fetch(file) for file in files if is_credit(file)}
+    wanted = (file for file in files if is_credit(file) and (model or USUAL_NAME.fullmatch(file.upper())))
+    paths = {file: fetch(file) for file in wanted}
     paths = {file: path for file, path in paths.items() if path.is_file()}
     for path in paths.values():
         if path.stat().st_size > MAX_FILE_BYTES:
@@ -76,7 +79,8 @@ def read_credit(files: Iterable[str], fetch: Callable[[str], Path], model: str |
 
 
 def is_credit(file: str) -> bool:
-    return bool(LEGAL_FILE.fullmatch(file)) or file.upper() in (CARD.upper(), SOURCE_CARD.upper())
+    name = file.upper()
+    return "/" not in file and (name.startswith(LEGAL_FILES) or name in (CARD.upper(), SOURCE_CARD.upper()))
 
 
 def _credit_in(store: Store) -> Credit:

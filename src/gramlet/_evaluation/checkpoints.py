@@ -76,7 +76,7 @@ def measure_checkpoint(
     _check_sweep(packs, bits_read, policies)
     refuse_unused("without a ladder", recompute_gate=not (recompute_gate or any(map(_is_ladder, packs))))
     candidates = []
-    model_id = Backbone(source, packs[0]).fingerprint() if packs else ""  # all hold the same tables
+    model_id = calibration.calibrated_model(source, packs[0]) if packs else ""  # all hold the same tables
     for name, opened in zip(named, packs, strict=True):
         wanted = "frequency" in (policies or ()) and _is_ladder(opened)
         stored = wanted or calibration.is_calibrated(opened, model_id)

@@ -9,9 +9,12 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from gramlet._attach.backbone import Backbone
+from gramlet._attach.foreign import foreign_files
 from gramlet._errors import GramletError
 from gramlet._pack.manifest import CALIBRATIONS, arrays_crc32
 from gramlet._pack.pack import Pack
+from gramlet._sources.tensors import Checkpoint
 from gramlet._transaction import replacing
 
 VERSION = 1  # change it with the score formula too, or old quantiles would miss every budget
@@ -101,6 +104,14 @@ def write_calibration(pack: Pack, model: str, calibration: Calibration) -> Path:
     with replacing(path) as draft:
         draft.write_bytes(save(tensors, {"calibration": json.dumps(identity)}))
     return path
+
+
+def calibrated_model(source: Checkpoint, pack: Pack) -> str:
+    """The fingerprint to read a calibration by. Release 0.2 counted unrelated weight files in it too."""
+    model = Backbone(source, pack).fingerprint()
+    if is_calibrated(pack, model) or not foreign_files(source):
+        return model
+    return Backbone(source, pack, with_foreign=True).fingerprint()
 
 
 def is_calibrated(pack: Pack, model: str) -> bool:

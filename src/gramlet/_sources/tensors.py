@@ -97,6 +97,7 @@ class Checkpoint:
     """A folder, a lone .safetensors, .npy or .gguf file, or a Hub repository or a GGUF in one."""
 
     side_files: frozenset[str] = frozenset()  # weight files that the index omits; `names` covers them too
+    has_index = False  # one that could be read
 
     def __init__(
         self, source: str | os.PathLike[str], revision: str | None = None, store: Store | None = None
@@ -213,7 +214,7 @@ class Checkpoint:
             raise GramletError(
                 f"{self} holds no .safetensors, .npy or .gguf file; other formats are not supported"
             )
-        listed = set(index.values())
+        listed, self.has_index = set(index.values()), bool(index)
         if isinstance(self.store, LocalStore):
             self.store.include(listed)
         weights += sorted(listed.intersection(self.store.files).difference(weights))
