@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gramlet._assembly import assemble, can_link
-from gramlet._attach.attach import attached_model, report_left_behind
+from gramlet._attach.attach import attached_model, report_files
 from gramlet._attach.attached import attached_tables
 from gramlet._attach.backbone import Backbone
 from gramlet._attach.earlier import earlier_attached
@@ -103,7 +103,7 @@ def shrink(
             transaction.is_resumable = work.exists()
         output = attached_model(source, pack, transaction.folder, trust_pack)
         assemble(output, transaction, earlier, progress, job)
-    report_left_behind(source, output)
+    report_files(source, output)
     return Path(out)
 
 

@@ -219,14 +219,17 @@ def test_weights_that_are_not_the_models_stay_behind(index, compressed, tmp_path
         "extra": "model.extra.weight",
     }.items():
         save_file({name: torch.ones(2, 2)}, source / f"{file}.safetensors")
-    for file in ("license_keys.txt", "notice_to_team.md", "LICENSE-MODEL", "License_apache-2.0.txt"):
+    for file in (".env", "license_keys.txt", "notice_to_team.md", "LICENSE-MODEL", "License_apache-2.0.txt"):
         (source / file).write_text("secret" if file.islower() else "terms")
     out = gramlet.attach(source, pack, tmp_path / "out")
     everything = b"".join(file.read_bytes() for file in out.iterdir() if file.is_file())
     assert b"secret" not in everything and b'"vector"' in everything and b"model.extra" in everything
     assert (out / "LICENSE-MODEL").exists() and (out / "License_apache-2.0.txt").exists()
     left = "customers.safetensors, license_keys.txt, notice_to_team.md, old-00001-of-00001.safetensors"
-    assert f"copied: {left}." in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert (
+        f"not copied: .env, {left}." in said and "also copied: LICENSE-MODEL, License_apache-2.0.txt." in said
+    )
 
 
 def test_a_failure_leaves_nothing_and_an_empty_folder_will_do(compressed, tmp_path):

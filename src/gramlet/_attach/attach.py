@@ -1,6 +1,7 @@
 """Write a checkpoint that reads its tables from a pack."""
 
 import copy
+import re
 import sys
 from collections.abc import Collection
 from pathlib import Path
@@ -23,7 +24,7 @@ from gramlet._attach.gguf import check_gguf_match, gguf_backbone
 from gramlet._attach.matching import matching_pack
 from gramlet._attach.mlx import forget_storage, is_for_mlx, mlx_fault
 from gramlet._attach.replaced import record_replaced
-from gramlet._cards.credit import CARD, credit_of
+from gramlet._cards.credit import CARD, SOURCE_CARD, credit_of, is_credit
 from gramlet._cards.kinds import attached_adapter_card, attached_card, attached_gguf_card, attached_mlx_card
 from gramlet._errors import GramletError
 from gramlet._families.discovery import least_build, model_side_files
@@ -40,6 +41,7 @@ from gramlet._util.progress import Progress
 Files = dict[str, Contents | Link]
 
 LEFT_SHOWN = 20
+UNREMARKABLE = re.compile(r"\.git.*|\.cache|\.DS_Store|\._.*|(?i:README\.md)")
 
 
 def attach(
@@ -84,7 +86,7 @@ def write_attached(
             if others := visible_files(transaction.folder):
                 raise GramletError(f"{out} holds {others[0]}: attach needs a new or empty folder")
             assemble(output, transaction, Earlier(), progress)
-            report_left_behind(source, output)
+            report_files(source, output)
 
 
 def attached_model(source: Checkpoint, opened: Pack, folder: Path, trust_pack: bool = False) -> Output:
@@ -150,19 +152,22 @@ def files_beside(backbone: Backbone, but: Collection[str]) -> Files:
     return files
 
 
-def report_left_behind(source: Checkpoint, output: Output) -> None:
+def report_files(source: Checkpoint, output: Output) -> None:
+    """Say which of the source's files stayed behind, and which documents came along from a local folder."""
     weights = set(source.names.values()) - foreign_files(source)
     taken = {name.partition("/")[0] for name in (*output.files, *weights)}
     names = dict.fromkeys(file.partition("/")[0] for file in ([] if source.gguf else source.store.files))
-    if left := [
-        name for name in names if not (name in taken or name[0] == "." or name.lower() == CARD.lower())
-    ]:
+    if left := [name for name in names if not (name in taken or UNREMARKABLE.fullmatch(name))]:
         more = f", and {len(left) - LEFT_SHOWN:,} more" if len(left) > LEFT_SHOWN else ""
         print(
             "These files are not part of the model, and were not copied: "
             f"{', '.join(left[:LEFT_SHOWN])}{more}.",
             file=sys.stderr,
         )
+    documents = [name for name in output.files if is_credit(name) and name != CARD]
+    if documents and not source.store.revision:
+        listed = ", ".join(documents).replace(SOURCE_CARD, f"{CARD} (as {SOURCE_CARD})")
+        print(f"These files were also copied: {listed}. Check them before sharing.", file=sys.stderr)
 
 
 def moved_config(source: Checkpoint, target: Path) -> dict[str, Any]:

@@ -35,7 +35,9 @@ def attached_card(manifest: Manifest, credit: Credit, *, resaved: bool = False) 
         "model loads only through gramlet."
     )
     usage = _python(f'model = gramlet.load_model("{HERE}")')
+    installing = WITH_TORCH
     if credit.metadata.get("library_name") == "sentence-transformers":
+        installing += " The code above also needs the package `sentence-transformers`."
         usage = _python(
             "gramlet.register()",
             f'model = SentenceTransformer("{HERE}")',
@@ -43,9 +45,9 @@ def attached_card(manifest: Manifest, credit: Credit, *, resaved: bool = False) 
         )
     tools = (
         f"{ANYWHERE} After `gramlet.register()`, transformers' own `from_pretrained` loads the model too. "
-        f"To use it in an existing program, start the program with `gramlet run`. {WITH_TORCH}"
+        f"To use it in an existing program, start the program with `gramlet run`. {installing}"
     )
-    paragraphs = [summary, *_tables(manifest), usage, tools]
+    paragraphs = [summary, *_tables(manifest), usage, tools, *_ladder(manifest)]
     return Card(_title(manifest), paragraphs, credit, None if resaved else "quantized", None)
 
 
@@ -55,7 +57,7 @@ def attached_adapter_card(manifest: Manifest, credit: Credit) -> Card:
         f"{BASE_NOT_INCLUDED}"
     )
     usage = _python(f'model = gramlet.load_model("{HERE}")')
-    paragraphs = [summary, *_tables(manifest), usage, f"{ANYWHERE} {WITH_TORCH}"]
+    paragraphs = [summary, *_tables(manifest), usage, f"{ANYWHERE} {WITH_TORCH}", *_ladder(manifest)]
     return Card(_title(manifest), paragraphs, replace(credit, model=credit.adapter_of), "adapter")
 
 
@@ -135,6 +137,14 @@ def _tables(manifest: Manifest) -> list[str]:
     origin = f"The tables were read from {quoted(manifest.source)}{revision}."
     meaning = "The error is the relative squared error: 0 is exact, and a table of zeros would give 1."
     return ["\n".join([*header, *rows]), f"{origin} {meaning}", *_cost(manifest.fit)]
+
+
+def _ladder(manifest: Manifest) -> list[str]:
+    advice = (
+        "The pack is a ladder, which stores each row in several levels. After `gramlet calibrate`, you can "
+        "pass `bits_read` to `load_model` to keep only the first level in RAM."
+    )
+    return [advice] if any(len(table.errors) > 1 for table in manifest.tables) else []
 
 
 def _cost(fit: Fit) -> list[str]:

@@ -74,7 +74,7 @@ def print_budgets(result: dict[str, Any]) -> None:
             f"{own['bits_read']:g}",
             f"{own['kl']:.3g}",
             format_bytes(own["fast_bytes"]),
-            f"{own['disk_reads_per_token']:.1f}",
+            "<0.1" if 0 < (reads := own["disk_reads_per_token"]) < 0.1 else f"{reads:.1f}",
         ]
         for own in result["budgets"]
     ]

@@ -156,6 +156,7 @@ def _run(inputs: Inputs, out: Path, setup: _Setup) -> TrainingResult:
             if (ranks.any(is_due) or saves.is_kept(done)) and done < steps:
                 saves.save(_record(trainer, inputs))
                 if ranks.any(interrupted.is_set()):
+                    setup.say(f"Saved step {done}. Run the same command again to resume.")
                     raise KeyboardInterrupt
                 saved_at = time.monotonic()
             pace = max(time.monotonic() - started, 1e-9) / (done - first)  # seconds per step
