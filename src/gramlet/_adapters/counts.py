@@ -12,7 +12,7 @@ import numpy as np
 from gramlet._errors import GramletError
 from gramlet._families.xgram.routing import checked_counts
 from gramlet._sources.models import open_model
-from gramlet._text.texts import Text, open_texts, passages_of
+from gramlet._text.texts import Text, is_path, open_texts, passages_of
 from gramlet._text.tokenizer import load_tokenizer
 
 PASSAGES_AT_ONCE = 16  # the tokenizer takes about 100 bytes per character, so it never gets the entire text
@@ -45,7 +45,7 @@ def by_id(given: Any, model: Any, tokenizer: Any) -> np.ndarray:
 
 def _texts_in(given: Any) -> list[Text]:
     """The texts that `given` holds or names. There are none if it holds counts."""
-    if isinstance(given, str) and len(given.split()) > 1 and not os.path.exists(given):  # noqa: PTH110 (never raises)
+    if isinstance(given, str) and len(given.split(maxsplit=1)) > 1 and not is_path(given):
         given = [{"text": given}]
     items = [given] if isinstance(given, str | os.PathLike) else given
     is_text = isinstance(items, list | tuple) and items and isinstance(items[0], str | os.PathLike | Mapping)

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gramlet._errors import GramletError
@@ -42,7 +42,7 @@ def credit_of(source: Checkpoint) -> Credit:
     if not source.gguf:
         return credit
     stated = _texts({key: source.gguf.get(name) for key, name in GGUF_KEYS.items()})
-    return Credit(credit.model, {**stated, **credit.metadata}, credit.files)
+    return replace(credit, metadata={**stated, **credit.metadata})
 
 
 def credit_by_name(model: str) -> Credit:

@@ -10,6 +10,7 @@ from gramlet._util.files import format_bytes
 
 HERE = "this/folder"
 ANYWHERE = f"Replace `{HERE}` with a local path or the id of this repository."
+LOADING = f'model = gramlet.load_model("{HERE}")'
 BASE_NOT_INCLUDED = "The base model's weights are not included, and are fetched when you load the adapter."
 INSTALLING = "gramlet is a Python package. To install it, run `pip install {}` in a clone of its source."
 WITHOUT_TORCH, WITH_TORCH = INSTALLING.format("."), INSTALLING.format('".[models]"')
@@ -34,7 +35,7 @@ def attached_card(manifest: Manifest, credit: Credit, *, resaved: bool = False) 
         f"gramlet has compressed this model's lookup tables into `pack/`. Its other weights {backbone}. The "
         "model loads only through gramlet."
     )
-    usage = _python(f'model = gramlet.load_model("{HERE}")')
+    usage = _python(LOADING)
     installing = WITH_TORCH
     if credit.metadata.get("library_name") == "sentence-transformers":
         installing += " The code above also needs the package `sentence-transformers`."
@@ -56,7 +57,7 @@ def attached_adapter_card(manifest: Manifest, credit: Credit) -> Card:
         "This is a memory adapter for a language model, and gramlet has compressed its tables into `pack/`. "
         f"{BASE_NOT_INCLUDED}"
     )
-    usage = _python(f'model = gramlet.load_model("{HERE}")')
+    usage = _python(LOADING)
     paragraphs = [summary, *_tables(manifest), usage, f"{ANYWHERE} {WITH_TORCH}", *_ladder(manifest)]
     return Card(_title(manifest), paragraphs, replace(credit, model=credit.adapter_of), "adapter")
 
@@ -98,7 +99,7 @@ def adapter_card(memory: str, parameters: int, credit: Credit, has_base: bool) -
     summary = f"{memory} memory of {parameters:,} parameters was added to a language model with gramlet. " + (
         "The base model's weights are included." if has_base else BASE_NOT_INCLUDED
     )
-    usage = _python(f'model = gramlet.load_model("{HERE}")')
+    usage = _python(LOADING)
     return Card("A gramlet memory adapter", [summary, usage, f"{ANYWHERE} {WITH_TORCH}"], credit, "adapter")
 
 
@@ -144,7 +145,7 @@ def _ladder(manifest: Manifest) -> list[str]:
         "The pack is a ladder, which stores each row in several levels. After `gramlet calibrate`, you can "
         "pass `bits_read` to `load_model` to keep only the first level in RAM."
     )
-    return [advice] if any(len(table.errors) > 1 for table in manifest.tables) else []
+    return [advice] if any(table.levels > 1 for table in manifest.tables) else []
 
 
 def _cost(fit: Fit) -> list[str]:

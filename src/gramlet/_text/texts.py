@@ -106,7 +106,7 @@ def _are_documents(items: Iterable[Any]) -> bool:
     is_alone = len(list(islice(items, 2))) == 1
     if (prose := next((item for item in items if _is_prose(item, is_alone)), None)) is None:
         return False
-    if (path := next((item for item in items if _is_path(item)), None)) is not None:
+    if (path := next((item for item in items if is_path(item)), None)) is not None:
         raise GramletError(
             f"{str(prose)[:80]!r} is not a file or folder, but {os.fspath(path)!r} is. "
             'If these are documents, pass each as {"text": ...}'
@@ -118,13 +118,13 @@ def _is_prose(item: object, is_alone: bool) -> bool:
     if not isinstance(item, str) or len(item) > MAX_PATH_CHARACTERS:
         return not isinstance(item, os.PathLike)
     folder, slash, _ = item.rpartition("/")
-    like_a_path = FILE_NAME.fullmatch(item) or (slash and _is_path(folder)) or _is_path(item)
+    like_a_path = FILE_NAME.fullmatch(item) or (slash and is_path(folder)) or is_path(item)
     return not like_a_path and bool(
         len(item.split()) > (MOST_PATH_WORDS if is_alone else 2) or SENTENCE.search(item)
     )
 
 
-def _is_path(item: object) -> bool:
+def is_path(item: object) -> bool:
     if isinstance(item, str):  # a document may well be blank, or a full stop
         return len(item) <= MAX_PATH_CHARACTERS and bool(item.strip("./")) and os.path.exists(item)  # noqa: PTH110 (never raises)
     return isinstance(item, os.PathLike)

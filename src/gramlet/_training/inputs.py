@@ -127,7 +127,7 @@ class Inputs:
             stored, names = self.start.config["xgram"], ("hashing", "buckets")
             return given and replace(given, **{n: stored[n] for n in names if not is_given(given, n)})
         result = adjusted(given or XGramConfig(), vocabulary_size(self.tokenizer))
-        return given if result == XGramConfig() else result
+        return given if result == XGramConfig() else result  # training.json records the defaults as null
 
     def control(self) -> "Inputs":
         """The same backbone, initial weights and batches, without the memory."""
