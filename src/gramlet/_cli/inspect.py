@@ -43,7 +43,7 @@ def print_pack(report: dict[str, Any]) -> None:
     for sentences in (line for table in report["tables"] for line in _stages(table)):
         print_paragraph(sentences)
     if any((family := family_of(table["name"])) and family.folds for table in report["tables"]):
-        print("The source has more rows than this, because each token's rows were merged without any loss.")
+        print("The source may have more rows than this, because the pack merges each token's own rows.")
     _print_cost(report)
     source = report["source"] + (f" at {report['revision']}" if report["revision"] else "")
     before, after = report["source_bytes"], report["bytes"]

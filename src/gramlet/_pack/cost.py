@@ -62,7 +62,7 @@ class Cost:
         if self.share_of_bound <= 1:
             bounds = [usual] if usual and self.max_kl is None else []
             bounds += [limit] if self.measure == "KL" or not bounds else []
-            others = " That is its closest result on any kind of text." if self.losses[1:] else ""
+            others = " On all other kinds of text, it passes more easily." if self.losses[1:] else ""
             return f"The pack is good. {found}, which is below {' and '.join(bounds)}.{others}"
         if self.is_harmful:
             return f"The pack harms the model. {found}, which is above {limit}."
